@@ -1,0 +1,1 @@
+"""Typed settings: training recipes, attack plans and inspection options. Imports no torch."""

@@ -1,0 +1,110 @@
+"""Read a YAML file and `key.sub=value` overrides into typed settings."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from clip_disco.errors import DiscoError
+
+MAX_FILE_BYTES = 8 * 2**20  # room for a description of each of 21,000 classes
+NULL = re.compile(r"^(null|Null|NULL|~|)$")
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[
+    list[Item],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for each field's type to convert: `1e-4` may be a rate or a folder's name."""
+
+    yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["n", "N", "~", ""])
+
+
+def read_settings(kind: type[SettingsT], path: str | Path | None, overrides: Sequence[str] = ()) -> SettingsT:
+    values = {} if path is None else _read_file(Path(path))
+    for override in overrides:
+        _apply_override(values, override)
+    return validate(kind, values)
+
+
+def validate(kind: type[SettingsT], values: Any) -> SettingsT:
+    """Check `values` against `kind`, naming every key that is unknown or has a bad value."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise DiscoError("\n".join(_describe(problem) for problem in error.errors())) from None
+
+
+def _describe(problem: Any) -> str:
+    # Parts in angle brackets are the tags of a union's members, which users never type.
+    key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: unknown key"
+    if problem["type"] == "missing":
+        return f"{key}: must be set"
+    if problem["type"] == "model_type":
+        return f"{key}: should be a section of keys, got {problem['input']!r:.80}"
+    message = problem["msg"].removeprefix("Value error, ")
+    if not isinstance(problem["input"], dict):
+        message += f", got {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise DiscoError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise DiscoError(f"{path}: no such file")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DiscoError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a settings file")
+    values = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(values, dict):
+        raise DiscoError(f"{path} should hold `key: value` lines")
+    return values
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise DiscoError(f"`{override}` should have the form key=value")
+    *sections, name = key.split(".")
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise DiscoError(f"{key}: unknown key")
+    # Anything else is taken as typed, so that a path may hold `#` or `: `.
+    is_yaml = text.startswith(("[", "{")) or NULL.match(text)
+    values[name] = _parse_yaml(text, f"The value of {key}") if is_yaml else text

@@ -1,0 +1,165 @@
+"""The training recipe. docs/recipes.md describes each key."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from clip_disco.config.reading import OneOrMore, Seed, Settings
+from clip_disco.errors import DiscoError
+
+Precision = Literal["fp32", "bf16"]
+Target = Literal["c_fc", "c_proj", "q", "k", "v", "out"]
+Network = Literal["mnist-cnn", "vgg16", "resnet18"]
+ObjectiveName = Literal["svgd+", "svgd", "ensemble", "divdis", "divreg", "adp"]
+Text = Annotated[str, Field(min_length=1)]
+ParticleCount = Annotated[int, Field(ge=1, le=1024)]
+
+
+def _has_placeholder(template: str) -> str:
+    if "{}" not in template:
+        raise ValueError("a template needs {} where the class name goes")
+    return template
+
+
+class SourceSettings(Settings):
+    source: Text
+    subset: Text | None = None
+    image_column: Text | None = None
+    label_column: Text | None = None
+
+
+class AugmentSettings(Settings):
+    flip: bool = False
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0.0
+    zoom: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+
+
+class DataSettings(SourceSettings):
+    train_images: PositiveInt | None = None
+    validation_images: NonNegativeInt | None = 5000
+    test_images: NonNegativeInt | None = None
+    augment: AugmentSettings = AugmentSettings()
+    balance: bool = False
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+
+
+class LoraSettings(Settings):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 4
+    alpha: PositiveFloat = 16.0
+    targets: OneOrMore[Target] = Field(default=["c_fc", "c_proj"])
+    last_blocks: PositiveInt | None = None
+
+
+class HeadSettings(Settings):
+    trainable: bool = False
+    templates: OneOrMore[Annotated[str, AfterValidator(_has_placeholder)]] = Field(default=["a photo of a {}."])
+    descriptions: dict[str, Text] = Field(default={})
+
+
+class AdapterModel(Settings):
+    backbone: Text = "ViT-B-32-quickgelu"
+    pretrained: Text | None = "openai"
+    particles: ParticleCount = 5
+    lora: LoraSettings = LoraSettings()
+    head: HeadSettings = HeadSettings()
+
+
+class CnnModel(Settings):
+    backbone: Network
+    particles: ParticleCount = 10
+    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    greyscale: bool = False
+
+    @model_validator(mode="after")
+    def _survives_pooling(self) -> Self:
+        smallest = {"mnist-cnn": 16, "vgg16": 32, "resnet18": 16}[self.backbone]
+        if self.image_size < smallest:
+            raise ValueError(f"{self.backbone} needs model.image_size of at least {smallest}")
+        return self
+
+
+def _model_kind(model: Any) -> str:
+    backbone = model.get("backbone") if isinstance(model, dict) else getattr(model, "backbone", None)
+    return "<cnn>" if backbone in get_args(Network) else "<adapters>"
+
+
+ModelSettings = Annotated[
+    Annotated[AdapterModel, Tag("<adapters>")] | Annotated[CnnModel, Tag("<cnn>")], Discriminator(_model_kind)
+]
+
+
+class SvgdSettings(Settings):
+    repulsion: NonNegativeFloat = 0.1
+    mix_gradients: bool = False
+    sample_loss: Literal["mean", "sampled"] = "mean"
+
+
+class DivDisSettings(Settings):
+    weight: NonNegativeFloat = 0.1
+
+
+class DivRegSettings(Settings):
+    weight: NonNegativeFloat = 1.0
+
+
+class AdpSettings(Settings):
+    alpha: NonNegativeFloat = 2.0
+    beta: NonNegativeFloat = 0.5
+
+
+class TrainSettings(Settings):
+    objective: ObjectiveName = "svgd+"
+    epochs: PositiveFloat = 1.0
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    accumulation: PositiveInt = 1
+    lr: PositiveFloat = 5e-4
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    weight_decay: NonNegativeFloat = 0.1
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    validate_every: PositiveInt | None = None
+    svgd: SvgdSettings = SvgdSettings()
+    divdis: DivDisSettings = DivDisSettings()
+    divreg: DivRegSettings = DivRegSettings()
+    adp: AdpSettings = AdpSettings()
+
+
+class RouterSettings(Settings):
+    policy: Literal["subset"] = "subset"
+    size: ParticleCount = 2
+    replacement: bool = False
+
+    def check_fits(self, particles: int) -> None:
+        if self.size > particles and not self.replacement:
+            raise DiscoError(f"router.size is {self.size}, but model.particles is only {particles}")
+
+
+class Recipe(Settings):
+    output_dir: Text
+    overwrite: bool = False
+    seed: Seed = 0
+    data: DataSettings
+    model: ModelSettings = AdapterModel()
+    train: TrainSettings = TrainSettings()
+    router: RouterSettings = RouterSettings()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        # `model.particles=1` alone turns any recipe into its single-model baseline.
+        if self.model.particles > 1:
+            self.router.check_fits(self.model.particles)
+        if self.train.accumulation > self.train.batch_size:
+            raise ValueError("train.accumulation splits a batch, so it cannot exceed train.batch_size")
+        return self

@@ -1,0 +1,53 @@
+"""Choices that depend on the machine: device, precision and memory allocation."""
+
+import ctypes
+import os
+import platform
+from typing import Literal
+
+import joblib
+import torch
+
+from clip_disco.config.recipe import Precision
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def resolve_precision(wanted: Precision | Literal["auto"], device: torch.device) -> Precision:
+    """`auto` is bf16 where the hardware has instructions for it; emulated bf16 is slower than fp32."""
+    if wanted != "auto":
+        return wanted
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bf16" if native else "fp32"
+
+
+def share_cores(threads: int | None) -> None:
+    """For training on a CPU. Launchers default to one thread a process, which would leave most cores idle."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_WORLD_SIZE" in os.environ
+    if threads is None and launched and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = joblib.cpu_count(only_physical_cores=True)  # respects affinity and container limits
+        threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if threads:
+        torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks, for the whole process: only the command line calls this.
+
+    By default each tensor above 32 MiB goes back to the kernel when freed, and faulting its pages in again
+    takes longer than the elementwise operation that fills them.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for parameter in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            libc.mallopt(parameter, 2**30)
