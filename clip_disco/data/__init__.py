@@ -1,0 +1,1 @@
+"""Any source -> images, labels and a class list."""

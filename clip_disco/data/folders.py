@@ -1,0 +1,107 @@
+"""Folders of images, one folder for each class, with or without split folders above them."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from datasets import ClassLabel, Dataset, Features, Image
+from PIL.Image import registered_extensions
+
+from clip_disco.errors import DiscoError
+
+log = logging.getLogger(__name__)
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+}
+# Pillow also registers documents, video and arrays, and opens EPS by running Ghostscript.
+IMAGE_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
+IMAGE_SUFFIXES = {suffix for suffix, kind in registered_extensions().items() if kind in IMAGE_FORMATS}
+
+
+def sort_classes(names: Iterable[str]) -> list[str]:
+    names = sorted(set(names))
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+
+
+def read_image_folders(root: Path) -> dict[str, Dataset]:
+    """A table of paths and labels for each split. All splits share one class list."""
+    found = {split: _class_files(folder) for split, folder in _split_folders(root).items()}
+    classes = sort_classes(name for files in found.values() for name in files)
+    if not classes:
+        raise DiscoError(f"{root} has no images in class folders: expected {root / '<class>' / '<image>'}")
+    features = Features({"image": Image(decode=False), "label": ClassLabel(names=classes)})
+    tables = {}
+    for split, files in found.items():
+        paths = [path for name in classes for path in files.get(name, [])]
+        labels = [label for label, name in enumerate(classes) for _ in files.get(name, [])]
+        tables[split] = Dataset.from_dict({"image": paths, "label": labels}).cast(features)
+    return tables
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _composed(name: str) -> str:
+    """macOS stores accents apart from their letters; the same name must match on every system."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    splits: dict[str, Path] = {}
+    others = []
+    for folder in _subfolders(root):
+        split = SPLIT_NAMES.get(folder.name.lower())
+        # A folder named `train` that holds images itself is a class: trains, beside cars and buses.
+        if split is None or not _subfolders(folder):
+            others.append(folder)
+        elif split in splits:
+            raise DiscoError(f"{splits[split]} and {folder} both name the {split} split: keep one")
+        else:
+            splits[split] = folder
+    if splits:
+        if others:
+            log.warning("Not used, as they are no splits with class folders: %s", ", ".join(map(str, others)))
+        return splits
+    if others and all(folder.name.lower() in SPLIT_NAMES for folder in others):
+        raise DiscoError(f"{others[0]} has no class folders: expected {others[0] / '<class>' / '<image>'}")
+    return {"train": root}
+
+
+def _files_below(folder: Path) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = filter(_is_visible, folders)
+        yield from (f"{parent}{os.sep}{name}" for name in names if _is_visible(name))
+
+
+def _is_image(path: str) -> bool:
+    return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def _class_files(split: Path) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
+    unused = [str(path) for path in split.iterdir() if _is_visible(path.name) and _is_image(path.name)]
+    for folder in _subfolders(split):
+        paths = sorted(_files_below(folder), key=_composed)
+        unused += [path for path in paths if not _is_image(path)]
+        if images := [path for path in paths if _is_image(path)]:
+            files.setdefault(_composed(folder.name), []).extend(images)
+        else:
+            unused.append(str(folder))
+    if unused and files:
+        log.warning("Not used, as they are no images in a class folder (%d): %s", len(unused), unused[:5])
+    return files

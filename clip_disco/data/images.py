@@ -1,0 +1,97 @@
+"""An image file -> pixels of the size that a model takes."""
+
+import io
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from pydantic import PositiveInt
+from torch import Tensor
+
+from clip_disco.config.reading import Settings
+from clip_disco.errors import DiscoError
+
+ROUNDING = 1e-6  # how far float arithmetic may push a pixel past a limit
+RESAMPLING = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+
+
+class Preprocess(Settings):
+    """PIL image -> [C, H, W] floats in [0, 1]. Normalisation happens inside the model."""
+
+    size: tuple[PositiveInt, PositiveInt]
+    greyscale: bool = False
+    resize: Literal["shortest", "longest", "squash"] = "shortest"
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1 if self.greyscale else 3, *self.size)
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        return to_unit_range(self.to_uint8(image))
+
+    def to_uint8(self, image: Image.Image) -> Tensor:
+        image = self._fit(_flatten(_upright(image)).convert("L" if self.greyscale else "RGB"))
+        return torch.from_numpy(np.array(image)).view(*self.size, -1).permute(2, 0, 1)
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        resampling = RESAMPLING[self.interpolation]
+        if self.resize == "squash":
+            return image.resize((width, height), resampling)
+        if self.resize == "longest":
+            return ImageOps.pad(image, (width, height), resampling)
+        # Rounded as open_clip rounds, so that the backbone sees the pixels it would see there.
+        wide = max(width, image.width * height // image.height)
+        high = max(height, image.height * width // image.width)
+        left, top = round((wide - width) / 2), round((high - height) / 2)
+        return image.resize((wide, high), resampling).crop((left, top, left + width, top + height))
+
+
+def to_unit_range(pixels: Tensor) -> Tensor:
+    return pixels.to(torch.float32, memory_format=torch.contiguous_format) / 255
+
+
+def check_pixels(images: Tensor) -> None:
+    if not isinstance(images, Tensor) or images.ndim != 4 or not images.is_floating_point():
+        found = f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+        raise DiscoError(f"Expected a [B, C, H, W] tensor of floats in [0, 1], got {found}")
+    if images.numel():
+        low, high = torch.stack(images.detach().aminmax()).tolist()
+        if not (low >= -ROUNDING and high <= 1 + ROUNDING):
+            raise DiscoError(
+                f"Pixels should lie in [0, 1], but range from {low:.3g} to {high:.3g}. "
+                f"Normalisation belongs inside the model."
+            )
+
+
+def decode(stored: dict[str, Any] | None, preprocess: Preprocess, row: int) -> Tensor:
+    """Read one undecoded `datasets` image, {"bytes": ..., "path": ...}, as uint8 pixels."""
+    if not stored or not (stored["bytes"] or stored["path"]):
+        raise DiscoError(f"Row {row} of the data has no image")
+    try:
+        with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:
+            return preprocess.to_uint8(image)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise DiscoError(f"Cannot read the image {stored['path'] or f'in row {row}'}: {error}") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Broken EXIF raises many kinds of error, and says nothing about the pixels, which have just loaded.
+    with suppress(Exception):
+        return ImageOps.exif_transpose(image)
+    return image
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """Handle what `convert` gets wrong: it clips 16-bit values and shows the colour under transparency."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise DiscoError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
