@@ -1,0 +1,1 @@
+"""Particles wrapped into a callable, pixels -> scores."""

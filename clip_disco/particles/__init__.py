@@ -1,0 +1,1 @@
+"""K models behind one interface: images and a route -> logits."""

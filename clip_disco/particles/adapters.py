@@ -1,0 +1,68 @@
+"""Particles that are LoRA adapters on one frozen OpenCLIP image tower."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clip_disco.config.recipe import AdapterModel, Precision
+from clip_disco.particles.backbone import Backbone
+from clip_disco.particles.base import Particles, Tap
+from clip_disco.particles.head import Head
+from clip_disco.particles.lora import StackedLora
+from clip_disco.particles.tower import Route, Tower
+
+ROWS_PER_PASS = {"cpu": 64, "accelerator": 512}
+
+
+class AdapterParticles(Particles):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, model: AdapterModel, classes: list[str], head: Head) -> None:
+        super().__init__(model.particles, classes, backbone.preprocess)
+        self.identity = backbone.identity
+        self.tower = backbone.tower
+        self.bf16_tower: Tower | None = None
+        self.head = head
+        self.register_buffer("mean", torch.tensor(self.identity.mean)[:, None, None])
+        self.register_buffer("std", torch.tensor(self.identity.std)[:, None, None])
+        lora, depth = model.lora, len(self.tower.blocks)
+        layers = {name: widths for target in lora.targets for name, widths in self.tower.layers(target).items()}
+        self.adapters: Any = nn.ModuleDict()
+        for block in range(depth - (lora.last_blocks or depth), depth):
+            self.adapters[str(block)] = nn.ModuleDict(
+                {name: StackedLora(self.count, lora.rank, lora.alpha, *widths) for name, widths in layers.items()}
+            )
+
+    def train(self, mode: bool = True) -> "AdapterParticles":
+        self.training = mode  # the tower stays in eval mode: no patch dropout, no batch-norm updates
+        return self
+
+    def prepare(self, precision: Precision) -> None:
+        if precision == "bf16" and self.bf16_tower is None:
+            self.bf16_tower = self.tower.in_bf16()
+
+    def member_logits(self, images: Tensor, members: Tensor, tap: Tap | None) -> Tensor:
+        return self.blend_logits(images, F.one_hot(members, self.count).float(), tap)
+
+    def blend_logits(self, images: Tensor, coefficients: Tensor, tap: Tap | None = None) -> Tensor:
+        """[N, B, classes] logits, with the adapters of each row weighted by [N, B, K] `coefficients`."""
+        adapters = {int(block): layers for block, layers in self.adapters.items()}
+        rounded = self.bf16_tower if torch.is_autocast_enabled(images.device.type) else None
+        normalised = (images - self.mean) / self.std
+        return self.head((rounded or self.tower)(normalised, Route(adapters, coefficients, tap)))
+
+    def images_per_pass(self, members: int) -> int:
+        return max(1, ROWS_PER_PASS["cpu" if self.device.type == "cpu" else "accelerator"] // members)
+
+    def gram(self) -> Tensor:
+        # On the products B A: factors are not unique, so distances between them mean nothing.
+        return torch.stack([lora.gram() for layers in self.adapters.values() for lora in layers.values()]).sum(0)
+
+    def weight_groups(self) -> list[list[nn.Parameter]]:
+        return [[weight] for weight in self.adapters.parameters()]
+
+    def own_state(self) -> dict[str, Tensor]:
+        return self.adapters.state_dict(prefix="adapters.") | self.head.state_dict(prefix="head.")

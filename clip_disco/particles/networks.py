@@ -1,0 +1,75 @@
+"""The paper's three small networks."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from clip_disco.config.recipe import CnnModel
+from clip_disco.particles.base import Tap, fp32_linear
+
+
+class SmallNetwork(nn.Module):
+    """`early` ends before the last convolutions, so the gradient at a tap depends on the image."""
+
+    def __init__(self, early: list[nn.Module], late: list[nn.Module], width: int, classes: int) -> None:
+        super().__init__()
+        self.early, self.late = nn.Sequential(*early), nn.Sequential(*late)
+        self.classifier = nn.Linear(width, classes)
+
+    def forward(self, images: Tensor, tap: Tap | None = None) -> Tensor:
+        features = self.early(images)
+        if tap:
+            features = tap(features[None])[0]
+        return fp32_linear(self.late(features), self.classifier.weight, self.classifier.bias)
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_convolution(inputs, outputs, stride=stride), *_convolution(outputs, outputs)[:2])
+        same_shape = stride == 1 and inputs == outputs
+        self.shortcut = nn.Sequential(*([] if same_shape else _convolution(inputs, outputs, 1, stride, 0)[:2]))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (self.body(features) + self.shortcut(features)).relu_()
+
+
+def build_network(model: CnnModel, classes: int) -> SmallNetwork:
+    channels = 1 if model.greyscale else 3
+    if model.backbone == "mnist-cnn":
+        return _mnist_cnn(channels, model.image_size, classes)
+    return {"vgg16": _vgg16, "resnet18": _resnet18}[model.backbone](channels, classes)
+
+
+def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1, padding: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, padding, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def _stage(widths: list[int], padding: int = 1) -> list[nn.Module]:
+    """Convolutions from each width to the next, then a pool."""
+    layers = [layer for pair in pairwise(widths) for layer in _convolution(*pair, padding=padding)]
+    return [*layers, nn.MaxPool2d(2)]
+
+
+def _global_pool() -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+
+
+def _mnist_cnn(channels: int, image_size: int, classes: int) -> SmallNetwork:
+    side = ((image_size - 4) // 2 - 4) // 2
+    dense = [nn.Flatten(), nn.Linear(64 * side**2, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+    return SmallNetwork(_stage([channels, 32, 32], 0), [*_stage([32, 64, 64], 0), *dense], 200, classes)
+
+
+def _vgg16(channels: int, classes: int) -> SmallNetwork:
+    stages = ([channels, 64, 64], [64, 128, 128], [128, 256, 256, 256], [256, 512, 512, 512])
+    early = [layer for widths in stages for layer in _stage(widths)]
+    return SmallNetwork(early, [*_stage([512] * 4), *_global_pool()], 512, classes)
+
+
+def _resnet18(channels: int, classes: int) -> SmallNetwork:
+    early = [*_convolution(channels, 64, 7, 2, 3), nn.MaxPool2d(3, 2, 1)]
+    for inputs, outputs, stride in ((64, 64, 1), (64, 128, 2), (128, 256, 2)):
+        early += [ResidualBlock(inputs, outputs, stride), ResidualBlock(outputs, outputs)]
+    return SmallNetwork(early, [ResidualBlock(256, 512, 2), ResidualBlock(512, 512), *_global_pool()], 512, classes)

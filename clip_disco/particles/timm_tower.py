@@ -1,0 +1,93 @@
+"""The ViT towers that open_clip takes from timm: SigLIP, EVA, PE-Core, MobileCLIP-B, ViTamin and others.
+
+Their blocks vary too much to rewrite. Each pass runs timm's own code on a shallow copy of the module tree
+whose adapted layers are bound to that pass's route, so the tower itself never changes.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clip_disco.errors import DiscoError
+from clip_disco.particles.tower import ATTENTION_INPUTS, Function, Route, Tower, frozen_linear
+
+# Where each target may live in a block. A gated MLP has two input layers, and `c_fc` adapts both.
+PATHS = {
+    "c_fc": ("mlp.fc1", "mlp.fc1_g", "mlp.fc1_x", "mlp.w0", "mlp.w1"),
+    "c_proj": ("mlp.fc2", "mlp.w2"),
+    "q": ("attn.q_proj",),
+    "k": ("attn.k_proj",),
+    "v": ("attn.v_proj",),
+    "out": ("attn.proj",),
+}
+FUSED = "attn.qkv"
+
+
+class TimmTower(Tower):
+    def __init__(self, visual: Any) -> None:
+        super().__init__(visual)
+        for block in self.blocks:
+            if hasattr(block.attn, "qkv_bias_separate"):
+                block.attn.qkv_bias_separate = True  # or EVA reads qkv's weight without calling the layer
+        linears = {path for path, layer in self.blocks[0].named_modules() if isinstance(layer, nn.Linear)}
+        self.fused = FUSED in linears
+        self.paths: dict[str, dict[str, str]] = {}  # target -> layer name -> path
+        for target, candidates in PATHS.items():
+            found = [path for path in candidates if path in linears]
+            self.paths[target] = {target + (f"_{n}" if n else ""): path for n, path in enumerate(found)}
+
+    @property
+    def blocks(self) -> Any:
+        return self.visual.trunk.blocks
+
+    def layers(self, target: str) -> dict[str, tuple[int, int]]:
+        layer = self.blocks[0].get_submodule
+        if self.fused and target in ATTENTION_INPUTS:
+            return {target: (layer(FUSED).in_features, layer(FUSED).out_features // 3)}
+        if not self.paths[target]:
+            raise DiscoError(f"model.lora.targets: this backbone has no layer for `{target}`")
+        return {name: (layer(at).in_features, layer(at).out_features) for name, at in self.paths[target].items()}
+
+    def forward(self, normalised: Tensor, route: Route) -> Tensor:
+        bound = {
+            f"trunk.blocks.{index}": Function(partial(self._block, index, route))
+            for index in {*route.adapters, len(self.blocks) - 1}
+        }
+        embeddings = _with_modules(self.visual, bound)(normalised)
+        pooled = embeddings["pooled"] if isinstance(embeddings, dict) else embeddings
+        return pooled.unflatten(0, (-1, len(normalised)))
+
+    def _block(self, index: int, route: Route, tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        routes_and_images = route.coefficients.shape[:2]
+        tokens = route.spread(tokens.unflatten(0, (-1, routes_and_images[1])))
+        if route.tap and index == len(self.blocks) - 1:
+            tokens = route.tap(tokens)
+        block = self.blocks[index]
+
+        def adapted(names: tuple[str, ...], layer: nn.Linear, rows: Tensor) -> Tensor:
+            inputs = rows.unflatten(0, routes_and_images)
+            parts = frozen_linear(inputs, layer.weight, layer.bias).chunk(len(names), dim=-1)
+            outputs = [route.adapt(index, name, inputs, part) for name, part in zip(names, parts, strict=True)]
+            return torch.cat(outputs, dim=-1).flatten(0, 1)
+
+        layers: dict[str, tuple[str, ...]] = {FUSED: ATTENTION_INPUTS} if self.fused else {}
+        layers |= {path: (name,) for named in self.paths.values() for name, path in named.items()}
+        bound = {at: Function(partial(adapted, names, block.get_submodule(at))) for at, names in layers.items()}
+        return _with_modules(block, bound)(tokens.flatten(0, 1), *args, **kwargs)
+
+
+def _with_modules(root: nn.Module, replacements: dict[str, Function]) -> nn.Module:
+    """A view of `root` with the modules at some dotted paths replaced. It shares every tensor."""
+    view = copy.copy(root)
+    view._modules = dict(root._modules)
+    for name, child in root.named_children():
+        prefix = name + "."
+        below = {path.removeprefix(prefix): new for path, new in replacements.items() if path.startswith(prefix)}
+        if name in replacements:
+            view._modules[name] = replacements[name]
+        elif below:
+            view._modules[name] = _with_modules(child, below)
+    return view

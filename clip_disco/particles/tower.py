@@ -1,0 +1,89 @@
+"""What adapters need from a frozen image tower."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clip_disco.particles.base import Tap
+
+ATTENTION_INPUTS = ("q", "k", "v")
+
+
+@dataclass(frozen=True)
+class Route:
+    """The adapters of one pass, keyed by block and then by layer, and their [N, B, K] coefficients."""
+
+    adapters: Mapping[int, Any]
+    coefficients: Tensor
+    tap: Tap | None = None  # sees the tokens that enter the last block
+
+    def adapt(self, block: int, layer: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if not self.adapts(block, layer):
+            return outputs
+        return self.adapters[block][layer](inputs, outputs, self.coefficients)
+
+    def adapts(self, block: int, layer: str) -> bool:
+        return layer in self.adapters.get(block, ())
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """[1 or N, B, ...] -> [N, B, ...]."""
+        return tokens.expand(len(self.coefficients), *tokens.shape[1:])
+
+
+class Tower(nn.Module, ABC):
+    def __init__(self, visual: Any) -> None:
+        super().__init__()
+        self.visual: Any = visual
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Any:
+        """The transformer blocks, first to last."""
+
+    @abstractmethod
+    def layers(self, target: str) -> dict[str, tuple[int, int]]:
+        """The layers of a block that `target` stands for, with their input and output widths."""
+
+    @abstractmethod
+    def forward(self, normalised: Tensor, route: Route) -> Tensor:
+        """[B, C, H, W] -> [N, B, width] embeddings. Blocks before the first adapter run once."""
+
+    def activation(self) -> str:
+        """The class of the MLP's activation: the weights alone do not tell GELU from QuickGELU."""
+        mlp = self.blocks[0].mlp
+        return type(mlp.gelu if hasattr(mlp, "gelu") else mlp.act).__name__
+
+    def in_bf16(self) -> Self:
+        """A copy with the weights that autocast would round on every pass rounded once."""
+        rounded: dict[int, Any] = {id(weight): weight for weight in self.parameters()}
+        for module in self.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if isinstance(module, nn.Linear | nn.Conv2d) or name.startswith("in_proj"):
+                    rounded[id(weight)] = nn.Parameter(weight.to(torch.bfloat16), requires_grad=False)
+        return copy.deepcopy(self, rounded)
+
+
+def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, on a CPU as a 1x1 convolution: that runs in oneDNN, which in fp32 can be twice as fast."""
+    if inputs.device.type != "cpu":
+        return F.linear(inputs, weight, bias)
+    channels_last = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
+    outputs = F.conv2d(channels_last, weight[:, :, None, None], bias)
+    return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+
+class Function(nn.Module):
+    """A function where a module is expected."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(*args, **kwargs)

@@ -1,0 +1,125 @@
+"""Save and load a set: one safetensors file and one JSON file. docs/set-format.md describes both."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from clip_disco.config.reading import Settings, validate
+from clip_disco.config.recipe import AdapterModel, CnnModel, Recipe
+from clip_disco.data.images import Preprocess
+from clip_disco.errors import DiscoError
+from clip_disco.files import write_atomically
+from clip_disco.particles.base import Particles
+from clip_disco.particles.cnn import CnnParticles
+from clip_disco.particles.identity import BackboneIdentity
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    recipe: Recipe
+    classes: list[str]
+    preprocess: Preprocess
+    backbone: BackboneIdentity | None
+    data_digest: str
+    weights_sha256: str
+
+
+def stored_state(particles: Particles, recipe: Recipe) -> dict[str, Tensor]:
+    """The tensors as they go to disk."""
+    on_backbone = isinstance(recipe.model, AdapterModel)
+    # Half precision keeps adapters and head under 1% of the backbone. Batch-norm statistics could overflow it.
+    return {
+        name: (tensor.half() if on_backbone and tensor.ndim else tensor).cpu().contiguous()
+        for name, tensor in particles.own_state().items()
+    }
+
+
+def save_set(folder: Path, particles: Particles, recipe: Recipe, data_digest: str) -> None:
+    state = stored_state(particles, recipe)
+    if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
+        raise DiscoError(f"Training diverged: {broken[0]} is not finite. Nothing was saved; lower train.lr.")
+    weights = safetensors.torch.save(state)
+    manifest = Manifest(
+        recipe=recipe,
+        classes=particles.classes,
+        preprocess=particles.preprocess,
+        backbone=getattr(particles, "identity", None),
+        data_digest=data_digest,
+        weights_sha256=hashlib.sha256(weights).hexdigest(),
+    )
+    write_atomically({folder / WEIGHTS: weights, folder / MANIFEST: manifest.model_dump_json(indent=1).encode()})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise DiscoError(f"{folder} is not a trained set: it has no {MANIFEST}")
+    try:
+        values = json.loads(path.read_bytes())
+        version = values["format_version"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DiscoError(f"{path} is damaged: {error!r}") from None
+    if version != FORMAT_VERSION:
+        raise DiscoError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    try:
+        return validate(Manifest, values)
+    except DiscoError as error:
+        raise DiscoError(f"{path} is damaged: {error}") from None
+
+
+def read_weights(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
+    path = folder / WEIGHTS
+    if not path.is_file():
+        raise DiscoError(f"{path} is missing")
+    weights = path.read_bytes()
+    if hashlib.sha256(weights).hexdigest() != manifest.weights_sha256:
+        raise DiscoError(f"{path} is cut short or altered: its checksum is not the one in {MANIFEST}")
+    return safetensors.torch.load(weights)
+
+
+def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = None) -> Particles:
+    """`pretrained` says where the backbone's weights are now: a tag, a file or an open_clip folder."""
+    state = read_weights(folder, manifest)
+    model = manifest.recipe.model
+    with torch.random.fork_rng(devices=[]):  # loading leaves the host program's random stream alone
+        if isinstance(model, CnnModel):
+            particles: Particles = CnnParticles(model, manifest.classes)
+        else:
+            particles = _empty_adapters(model, manifest, state, pretrained)
+    shapes = {name: tensor.shape for name, tensor in particles.own_state().items()}
+    if shapes != {name: tensor.shape for name, tensor in state.items()}:
+        raise DiscoError(f"{folder / WEIGHTS} does not hold the model that {MANIFEST} describes")
+    particles.load_own_state(state)
+    return particles.eval().requires_grad_(False)
+
+
+def _empty_adapters(
+    model: AdapterModel, manifest: Manifest, state: dict[str, Tensor], pretrained: str | None
+) -> Particles:
+    # open_clip takes seconds to import, and sets of CNNs do without it.
+    from clip_disco.particles.adapters import AdapterParticles
+    from clip_disco.particles.backbone import LOCAL, load_backbone
+    from clip_disco.particles.head import Head
+
+    if manifest.backbone is None or "head.weight" not in state:
+        raise DiscoError(f"{MANIFEST} describes adapters, but the set has no backbone fingerprint or no head")
+    if pretrained:
+        moved: dict[str, Any] = (
+            {"backbone": LOCAL + pretrained} if Path(pretrained).is_dir() else {"pretrained": pretrained}
+        )
+        model = model.model_copy(update=moved)
+    backbone = load_backbone(model)
+    manifest.backbone.check_same(backbone.identity)
+    # Weights from a bare file come without their tag's preprocessing, so the recorded one stands.
+    backbone = replace(backbone, preprocess=manifest.preprocess, identity=manifest.backbone)
+    head = Head(torch.empty(len(manifest.classes), state["head.weight"].shape[-1]), scale=1.0)
+    return AdapterParticles(backbone, model, manifest.classes, head)
