@@ -1,0 +1,1 @@
+"""Objectives, the SVGD update, and one Accelerate loop for every kind of particle."""

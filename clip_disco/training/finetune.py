@@ -1,0 +1,138 @@
+"""The `finetune` command: a recipe -> a saved set, with its test accuracy."""
+
+import json
+import logging
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from clip_disco import store
+from clip_disco.config.recipe import AdapterModel, Recipe
+from clip_disco.data.batches import Batches
+from clip_disco.data.roles import Roles, assign_roles, source_digest
+from clip_disco.data.sources import Source, open_source
+from clip_disco.errors import DiscoError
+from clip_disco.files import set_aside
+from clip_disco.hardware import resolve_precision, share_cores
+from clip_disco.intervals import accuracy_estimate, paired_difference
+from clip_disco.routing import SubsetRouter
+from clip_disco.terminal import print_table
+from clip_disco.training.loop import train
+from clip_disco.training.measure import HeldOut, Scores
+from clip_disco.training.start import checked, new_particles
+
+log = logging.getLogger(__name__)
+
+
+class MetricsLog:
+    """One JSON object on each line, written by the main process as things happen."""
+
+    def __init__(self, path: Path, enabled: bool) -> None:
+        self.path, self.enabled, self.start = path, enabled, time.monotonic()
+        if enabled:
+            set_aside(path)
+
+    def __call__(self, entry: dict[str, Any]) -> None:
+        if entry["event"] == "validation":
+            log.info("Step %d: validation accuracy %.2f%%", entry["step"], 100 * entry["accuracy"])
+        if self.enabled:
+            with self.path.open("a") as file:
+                print(json.dumps({**entry, "seconds": round(time.monotonic() - self.start, 2)}), file=file)
+
+
+def finetune(recipe: Recipe) -> None:
+    folder = Path(recipe.output_dir).expanduser()
+    if (folder / store.MANIFEST).exists() and not recipe.overwrite:
+        raise DiscoError(f"{folder} already holds a trained set. Set another output_dir, or overwrite=true.")
+    recipe = checked(recipe)
+    # Particles run their own autocast, so that training and answering share one bf16 path. The loop
+    # splits each batch itself, whatever the launcher's settings say.
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+    accelerator.gradient_accumulation_steps = 1
+    if not accelerator.is_main_process:
+        logging.getLogger("clip_disco").setLevel(logging.ERROR)
+    device = accelerator.device
+    if device.type == "cpu":
+        share_cores(recipe.train.threads)
+    precision = resolve_precision(recipe.train.precision, device)
+
+    with accelerator.local_main_process_first():
+        source = open_source(recipe.data)
+        roles = _limited_roles(source, recipe)
+        folder.mkdir(parents=True, exist_ok=True)
+        particles = new_particles(recipe, source.classes, roles.train, device)
+    recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"source": source.location})})
+    digest = source_digest(source)
+    particles.prepare(precision)
+    data = Batches(roles.train, particles.preprocess, device, workers=recipe.data.workers, keep=True)
+    validation = HeldOut("validation", roles.validation, particles, recipe, accelerator)
+    test = HeldOut("test", roles.test, particles, recipe, accelerator)
+    untrained = test.score_untrained() if test.size and isinstance(recipe.model, AdapterModel) else None
+
+    log.info(
+        "Training %d particles with %s on %s in %s",
+        particles.count,
+        recipe.train.objective,
+        device,
+        precision,
+    )
+    record = MetricsLog(folder / store.METRICS, accelerator.is_main_process)
+    kept_step = train(particles, data, validation, recipe, precision, accelerator, record)
+    if accelerator.is_main_process:
+        store.save_set(folder, particles, recipe, digest)
+    chosen_by = "validation" if validation.size else "last step"
+    record({"event": "saved", "step": kept_step, "chosen_by": chosen_by, "precision": precision})
+    log.info("Saved the weights of step %d (chosen by: %s) in %s", kept_step, chosen_by, folder)
+
+    if test.size:
+        particles.load_own_state(store.stored_state(particles, recipe))  # report on the weights as rounded
+        _report_test(test.score("fp32"), untrained, recipe, record)
+    accelerator.end_training()
+
+
+def _limited_roles(source: Source, recipe: Recipe) -> Roles:
+    whole, data = assign_roles(source), recipe.data
+    roles = Roles(
+        whole.train.first(data.train_images),
+        whole.validation.first(data.validation_images),
+        whole.test.first(data.test_images),
+    )
+    if not len(roles.train):
+        raise DiscoError(f"data.source: {source.location} has no training images")
+    if len(source.classes) < 2:
+        raise DiscoError(f"data.source: a classifier needs two classes or more, but found {source.classes}")
+    sizes = np.bincount(roles.train.labels, minlength=len(source.classes))
+    log.info(
+        "%d classes, with %d to %d training images each; %d train, %d validation and %d test images",
+        *(len(sizes), sizes.min(), sizes.max(), len(roles.train), len(roles.validation), len(roles.test)),
+    )
+    if unseen := [name for name, size in zip(source.classes, sizes, strict=True) if not size]:
+        log.warning("%d classes have no training images, such as %s", len(unseen), unseen[:5])
+    if not len(roles.validation):
+        reason = "data.validation_images is 0" if len(whole.validation) else "the classes are too small"
+        log.warning("No validation images, as %s: the last weights will be kept", reason)
+    if not len(whole.test):
+        log.warning("No test images, as the classes are too small: no accuracy will be reported")
+    return roles
+
+
+def _report_test(scores: Scores, untrained: Tensor | None, recipe: Recipe, record: MetricsLog) -> None:
+    accuracy = accuracy_estimate(scores.routed)
+    entry: dict[str, Any] = {"event": "test", **scores.summary(), "interval": [accuracy.low, accuracy.high]}
+    router = SubsetRouter.from_settings(recipe.router, recipe.model.particles)
+    lines = {f"Disco, {router}": accuracy, "All particles": accuracy_estimate(scores.ensemble)}
+    if untrained is not None and isinstance(recipe.model, AdapterModel):
+        name = "class means" if recipe.model.head.trainable else "zero-shot"
+        before, gain = accuracy_estimate(untrained), paired_difference(scores.routed, untrained)
+        lines |= {f"Before training ({name})": before, "Disco's gain, paired": gain}
+        entry |= {"before_training": asdict(before), "gain": asdict(gain)}
+    record(entry)
+    if record.enabled:
+        title = f"Accuracy of the saved set on {len(scores.routed)} test images"
+        print_table(title, ["Model", "Accuracy (95% interval)"], list(lines.items()))

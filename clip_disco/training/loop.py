@@ -1,0 +1,104 @@
+"""The training loop, for adapters and CNNs alike."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
+from torch import Tensor
+
+from clip_disco.config.recipe import Precision, Recipe
+from clip_disco.data.augment import augment
+from clip_disco.data.batches import Batches
+from clip_disco.errors import DiscoError
+from clip_disco.particles.base import Particles
+from clip_disco.terminal import progress_bar
+from clip_disco.training.measure import HeldOut
+from clip_disco.training.objectives import Objective
+from clip_disco.training.schedule import Schedule
+from clip_disco.training.svgd import apply_svgd
+
+
+def train(
+    particles: Particles,
+    data: Batches,
+    validation: HeldOut,
+    recipe: Recipe,
+    precision: Precision,
+    accelerator: Accelerator,
+    record: Callable[[dict[str, Any]], None],
+) -> int:
+    """Train, leave `particles` at the step with the best validation accuracy or the last, and return that step."""
+    settings = recipe.train
+    schedule = Schedule(recipe, data.images.labels, accelerator.process_index, accelerator.num_processes)
+    objective, optimiser = accelerator.prepare(
+        Objective(particles, settings, precision), _optimiser(particles, settings.weight_decay)
+    )
+    batches, parts = data.at(schedule.positions()), schedule.own_parts()
+    best_accuracy, best_step = -1.0, schedule.steps
+    best_state: dict[str, Tensor] = {}
+
+    with progress_bar("training", schedule.steps, "step", accelerator.is_main_process) as bar:
+        for step in range(1, schedule.steps + 1):
+            particles.train()
+            noise, step_loss = schedule.augmentation_noise(step), torch.zeros((), device=accelerator.device)
+            for part in parts:
+                images, labels = next(batches)
+                with nullcontext() if part is parts[-1] else accelerator.no_sync(objective):
+                    images = augment(images, noise[part], recipe.data.augment)
+                    # Weighted by size, so that uneven parts still average to the global batch's loss.
+                    share = len(part) * accelerator.num_processes / settings.batch_size
+                    loss = objective(images, labels, schedule.sampled_particle(step)) * share
+                    accelerator.backward(loss)
+                step_loss += loss.detach()
+            mean_loss = accelerator.reduce(step_loss, "mean").item()
+            if not math.isfinite(mean_loss):
+                raise DiscoError(f"Training diverged: the loss is {mean_loss} at step {step}. Lower train.lr.")
+            if step == 1:
+                _check_all_in_graph(particles)
+            if settings.objective in ("svgd+", "svgd"):
+                apply_svgd(particles, settings.svgd)
+            for group in optimiser.param_groups:
+                group["lr"] = schedule.learning_rate(step)
+            optimiser.step()
+            optimiser.zero_grad()
+            record({"event": "step", "step": step, "loss": mean_loss, "lr": schedule.learning_rate(step)})
+            bar.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
+            bar.update()
+
+            if schedule.validates_after(step):
+                _share_buffers(particles, accelerator)
+            if schedule.validates_after(step) and validation.size:
+                scores = validation.score(precision)
+                record({"event": "validation", "step": step, **scores.summary()})
+                if (accuracy := scores.routed.mean().item()) >= best_accuracy:
+                    best_accuracy, best_step = accuracy, step
+                    best_state = {name: tensor.to("cpu", copy=True) for name, tensor in particles.own_state().items()}
+
+    if best_state:
+        particles.load_own_state(best_state)
+    return best_step
+
+
+def _optimiser(particles: Particles, weight_decay: float) -> torch.optim.Optimizer:
+    trained = [weight for weight in particles.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def _check_all_in_graph(particles: Particles) -> None:
+    unused = [name for name, weight in particles.named_parameters() if weight.requires_grad and weight.grad is None]
+    if unused:
+        raise DiscoError(f"model.lora.targets: the backbone never uses {unused[0]}, so it cannot be trained")
+
+
+def _share_buffers(particles: Particles, accelerator: Accelerator) -> None:
+    """Each process has its own batch-norm statistics. Measure the first one's, which are the ones saved."""
+    if accelerator.num_processes > 1:
+        broadcast(list(particles.buffers()))

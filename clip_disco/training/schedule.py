@@ -1,0 +1,84 @@
+"""What each step trains on, and at which rate. All of it follows from the seed and the step alone."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clip_disco.config.recipe import Recipe
+from clip_disco.data.augment import NOISE_VALUES
+from clip_disco.errors import DiscoError
+from clip_disco.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`train.batch_size` is the global batch: processes and accumulation only divide it."""
+
+    recipe: Recipe
+    labels: np.ndarray
+    process: int = 0
+    processes: int = 1
+
+    def __post_init__(self) -> None:
+        train = self.recipe.train
+        if train.batch_size < self.processes * train.accumulation:
+            raise DiscoError(
+                f"train.batch_size is {train.batch_size}: too few images for {self.processes} processes "
+                f"with train.accumulation={train.accumulation}"
+            )
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return len(self.labels) / self.recipe.train.batch_size
+
+    @property
+    def steps(self) -> int:
+        steps = math.ceil(self.recipe.train.epochs * self.steps_per_epoch)
+        return min(steps, self.recipe.train.max_steps or steps)
+
+    def validates_after(self, step: int) -> bool:
+        """`step` counts from 1. By default, once an epoch, and at most 20 times in a run."""
+        every = self.recipe.train.validate_every or math.ceil(max(self.steps_per_epoch, self.steps / 20))
+        return step % every == 0 or step == self.steps
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine towards zero. `step` counts from 1."""
+        train = self.recipe.train
+        warmup = round(train.warmup * self.steps)
+        if step <= warmup:
+            return train.lr * step / warmup
+        return train.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (self.steps - warmup))) / 2
+
+    def own_parts(self) -> list[np.ndarray]:
+        """The places in each global batch that this process runs, one array for each pass."""
+        train = self.recipe.train
+        parts = np.array_split(np.arange(train.batch_size), self.processes * train.accumulation)
+        return parts[self.process :: self.processes]
+
+    def positions(self) -> Iterator[np.ndarray]:
+        """The images of each of this process's passes. A batch may span two epochs, so every one is full."""
+        size, parts = self.recipe.train.batch_size, self.own_parts()
+        waiting, epoch = np.empty(0, dtype=np.int64), 0
+        for _ in range(self.steps):
+            while len(waiting) < size:
+                waiting, epoch = np.concatenate([waiting, self._epoch_order(epoch)]), epoch + 1
+            batch, waiting = waiting[:size], waiting[size:]
+            yield from (batch[part] for part in parts)
+
+    def augmentation_noise(self, step: int) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "augment", step))
+        return torch.rand(self.recipe.train.batch_size, NOISE_VALUES, generator=generator)
+
+    def sampled_particle(self, step: int) -> int:
+        return derive_seed(self.recipe.seed, "sampled particle", step) % self.recipe.model.particles
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        generator = np.random.default_rng(derive_seed(self.recipe.seed, "order", epoch))
+        if not self.recipe.data.balance:
+            return generator.permutation(len(self.labels))
+        weights = 1 / np.bincount(self.labels)[self.labels]
+        return generator.choice(len(weights), len(weights), p=weights / weights.sum())
