@@ -1,0 +1,39 @@
+# The paper's ImageNet set: five rank-4 adapters on every MLP layer of OpenAI's ViT-B/32, answering 2 of 5.
+#
+# ImageNet-1k on the Hub is gated, and about 160 GB. Accept its terms at
+# https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
+#
+#   accelerate launch scripts/finetune.py recipes/imagenet_clip.yaml
+#   accelerate launch scripts/finetune.py recipes/imagenet_clip.yaml data.source=my/images output_dir=runs/mine
+
+output_dir: runs/imagenet_clip
+seed: 0
+
+data:
+  source: ILSVRC/imagenet-1k    # a Hub name, an image folder or a Parquet folder
+  augment:
+    flip: true                  # turn off where left and right matter, as in text
+
+model:
+  backbone: ViT-B-32-quickgelu
+  pretrained: openai
+  particles: 5
+  lora:
+    rank: 4
+    targets: [c_fc, c_proj]     # also: q, k, v, out
+    last_blocks: null           # all 12
+  head:
+    templates: ["a photo of a {}."]
+    trainable: false            # true where the class names mean nothing
+
+train:
+  objective: svgd+
+  epochs: 1
+  batch_size: 32                # over all processes
+  accumulation: 1               # more passes for each batch, less memory
+  lr: 5e-4
+  precision: auto               # bf16 where the hardware has it
+
+router:
+  policy: subset
+  size: 2                       # larger is more accurate, slower and less noisy
