@@ -57,6 +57,11 @@ class SubsetRouter:
         # Sorted, so that one subset always sums in one order and gives one answer.
         return torch.from_numpy(np.sort(members, axis=1).astype(np.int64)).T
 
+    def answer_from(self, logits: Tensor) -> Tensor:
+        """[B, classes] answers of a fresh draw, from [K, B, classes] logits that are already known."""
+        images = logits.shape[1]
+        return logits[self.draw(images), torch.arange(images)].mean(0)
+
     def expected_accuracy(self, logits: Tensor, labels: Tensor, draws: int = 1000) -> Tensor:
         """[B] chance that a fresh answer is right (the paper's equation 12), from [K, B, classes] logits.
 

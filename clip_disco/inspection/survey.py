@@ -1,0 +1,86 @@
+"""Accuracy and diversity of a set on held-out images (the paper's Tables 7 and 20, Figures 3 and 4)."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from clip_disco.answers import is_correct
+from clip_disco.data.batches import Batches
+from clip_disco.defences.disco import Disco
+from clip_disco.diversity import divergence_from_ensemble, pairwise_divergence
+from clip_disco.intervals import Estimate, accuracy_estimate
+from clip_disco.routing import SubsetRouter
+from clip_disco.terminal import progress_bar
+
+
+@dataclass(frozen=True)
+class SubsetAccuracy:
+    size: int
+    exact: bool
+    accuracy: Estimate
+
+
+@dataclass(frozen=True)
+class ClassAccuracy:
+    name: str
+    images: int
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    images: int
+    router: str
+    accuracy: Estimate
+    ensemble_accuracy: Estimate
+    particle_accuracy: list[Estimate]
+    subset_accuracy: list[SubsetAccuracy]
+    class_accuracy: list[ClassAccuracy]
+    confusion: list[tuple[int, int, int]]  # label, answer, count; from one draw for each image
+    js_from_ensemble: list[float]
+    js_pairwise: list[list[float]]
+
+
+@torch.no_grad()
+def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
+    count = model.particles.count
+    routers = [SubsetRouter(count, size, model.router.replacement, seed) for size in range(1, count + 1)]
+    routed, ensemble, particles, subsets = [], [], [], []
+    confusion: Counter[tuple[int, int]] = Counter()
+    from_ensemble, pairwise = torch.zeros(count), torch.zeros(count, count)
+    with progress_bar("inspecting", len(batches), "image", leave=False) as bar:
+        for images, labels in batches:
+            logits, labels = model.particle_logits(images).cpu(), labels.cpu()
+            routed.append(model.router.expected_accuracy(logits, labels, draws))
+            ensemble.append(is_correct(logits.mean(0), labels))
+            particles.append(is_correct(logits, labels))
+            subsets.append(torch.stack([router.expected_accuracy(logits, labels, draws) for router in routers]))
+            answers = model.router.answer_from(logits).argmax(-1)
+            confusion.update(zip(labels.tolist(), answers.tolist(), strict=True))
+            from_ensemble += divergence_from_ensemble(logits).sum(1)
+            pairwise += pairwise_divergence(logits)
+            bar.update(len(images))
+    by_size = zip(routers, torch.cat(subsets, dim=1), strict=True)
+    return Survey(
+        images=len(batches),
+        router=str(model.router),
+        accuracy=accuracy_estimate(torch.cat(routed)),
+        ensemble_accuracy=accuracy_estimate(torch.cat(ensemble)),
+        particle_accuracy=[accuracy_estimate(scores) for scores in torch.cat(particles, dim=1)],
+        subset_accuracy=[SubsetAccuracy(r.size, r.is_listable, accuracy_estimate(scores)) for r, scores in by_size],
+        class_accuracy=_by_class(torch.cat(routed), torch.tensor(batches.images.labels), model.classes),
+        confusion=[(*pair, times) for pair, times in sorted(confusion.items())],
+        js_from_ensemble=(from_ensemble / len(batches)).tolist(),
+        js_pairwise=(pairwise / len(batches)).tolist(),
+    )
+
+
+def _by_class(scores: Tensor, labels: Tensor, classes: list[str]) -> list[ClassAccuracy]:
+    sizes = labels.bincount(minlength=len(classes)).tolist()
+    sums = labels.bincount(scores, minlength=len(classes)).tolist()
+    return [
+        ClassAccuracy(name, size, right / size if size else None)
+        for name, size, right in zip(classes, sizes, sums, strict=True)
+    ]
