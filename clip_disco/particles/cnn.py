@@ -18,7 +18,7 @@ class CnnParticles(Particles):
         preprocess = Preprocess(size=(model.image_size, model.image_size), greyscale=model.greyscale)
         super().__init__(model.particles, classes, preprocess)
         self.networks = nn.ModuleList(build_network(model, len(classes)) for _ in range(self.count))
-        self.networks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.networks.to(memory_format=torch.channels_last)
 
     def member_logits(self, images: Tensor, members: Tensor, tap: Tap | None) -> Tensor:
         """Rows are grouped by particle, so each network runs once, on the images that drew it."""

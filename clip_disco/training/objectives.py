@@ -1,5 +1,6 @@
 """The training losses. Each takes [K, B, classes] logits and [B] labels."""
 
+import math
 from contextlib import nullcontext
 
 import torch
@@ -64,10 +65,8 @@ def mutual_information(logits: Tensor) -> Tensor:
     count = len(logits)
     # All joint tables together have (K * classes)^2 entries. One particle's are built at a time, and
     # built again in the backward pass.
-    total = sum(
-        checkpoint(_information_with_later, probabilities, first, use_reentrant=False) for first in range(count - 1)
-    )
-    return total / (count * (count - 1) / 2)
+    rows = [checkpoint(_information_with_later, probabilities, row, use_reentrant=False) for row in range(count - 1)]
+    return torch.stack(rows).sum() / math.comb(count, 2)
 
 
 def _information_with_later(probabilities: Tensor, first: int) -> Tensor:
@@ -84,8 +83,7 @@ def gradient_alignment(logits: Tensor, features: list[Tensor]) -> Tensor:
     """
     gradients = torch.autograd.grad(logits.amax(-1).sum(), features, create_graph=True)
     directions = F.normalize(torch.cat(gradients).flatten(2).float(), dim=-1).transpose(0, 1)
-    count = len(logits)
-    return (directions @ directions.mT).triu(1).square().sum((1, 2)).mean() / (count * (count - 1) / 2)
+    return (directions @ directions.mT).triu(1).square().sum((1, 2)).mean() / math.comb(len(logits), 2)
 
 
 def ensemble_entropy(logits: Tensor) -> Tensor:
