@@ -81,6 +81,7 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _start_torch() -> None:
-    from clip_disco.hardware import keep_freed_memory
+    from clip_disco.hardware import keep_freed_memory, use_full_fp32
 
     keep_freed_memory()
+    use_full_fp32()

@@ -41,6 +41,11 @@ def share_cores(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
+def use_full_fp32() -> None:
+    """cuDNN rounds fp32 convolutions to 10 bits by default, which is noise to an attack."""
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def keep_freed_memory() -> None:
     """Make glibc reuse large blocks, for the whole process: only the command line calls this.
 

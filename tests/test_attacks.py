@@ -120,12 +120,23 @@ def test_degenerate_models_end_cleanly(model, low, high):
     assert low <= evaluate(model, grey(0.5), [0], queries=50, draws=200).robust_accuracy <= high
 
 
-def test_probabilities_are_attacked_as_their_logits():
+def test_a_model_that_is_random_only_near_its_boundary_is_not_flattered():
+    def dithered(images):
+        logits = brightness(images)
+        return logits + (logits[:, :1].abs() < 0.05) * 0.05 * torch.randn(len(images), 2)
+
+    options = {"epsilon": 0.4, "queries": 400, "square": {"start_area": 0.3}}
+    result = evaluate(dithered, grey(*[0.25] * 16), zeros(16), **options)
+    assert (result.queries >= WRONG_ANSWERS_TO_STOP).all()
+
+
+@pytest.mark.parametrize("output", ["probabilities", "logits"])
+def test_probabilities_are_attacked_as_their_logits_declared_or_not(output):
     images, weights = torch.rand(6, 3, 8, 8), torch.randn(192, 10).double()
     labels = (images.flatten(1).double() @ weights).argmax(1)
     logits = evaluate(lambda x: x.flatten(1).double() @ weights, images, labels, queries=60)
     chances = evaluate(
-        lambda x: (x.flatten(1).double() @ weights).softmax(1), images, labels, queries=60, output="probabilities"
+        lambda x: (x.flatten(1).double() @ weights).softmax(1), images, labels, queries=60, output=output
     )
     assert torch.equal(logits.adversarial, chances.adversarial)
 

@@ -1,5 +1,6 @@
 """Run one attack on one model, distrust what it returns, and score it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -17,6 +18,8 @@ from clip_disco.errors import DiscoError
 from clip_disco.evaluation.victims import CallableVictim, Output, SetVictim, Victim
 from clip_disco.intervals import accuracy_estimate
 from clip_disco.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 PROBE_IMAGES = 8  # shown to a callable repeatedly, to learn whether it is random
 
@@ -89,7 +92,17 @@ def evaluate(
         victim.choose_precision(model.precision, images, labels)
     else:
         victim = CallableVictim(model, output, draws, images[: min(PROBE_IMAGES, batch_size)], is_random)
-    return run_attack(victim, images, labels, _score(victim, images, labels, batch_size), settings)
+
+    def run() -> AttackResult:
+        return run_attack(victim, images, labels, _score(victim, images, labels, settings.batch_size), settings)
+
+    result = run()
+    # A majority vote answers clean images alike, and shows that it is random only once an attack has stopped.
+    if not victim.is_random and (result.scores[result.queries < settings.queries] > 0).any():
+        log.warning("The model's answers vary on attacked images: attacking it afresh as a random model")
+        victim.is_random = True
+        result = run()
+    return result
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ NOISE_IMAGES = 16
 NOISE_DRAWS = 200
 # Equal answers this often mean a deterministic model: one coin toss an answer would pass once in 500 million.
 REPEATS_TO_SHOW_RANDOMNESS = 30
+DRAWS_IF_DETERMINISTIC = 5  # more than one, to catch a model that is random only near its boundary
 
 
 class Victim(ABC):
@@ -69,34 +70,40 @@ class SetVictim(Victim):
 
 
 class CallableVictim(Victim):
-    """Any function from images to scores, scored by asking it `draws` more times."""
+    """Any function from images to scores, scored by asking it again."""
 
     def __init__(self, model: Model, output: Output, draws: int, examples: Tensor, is_random: bool | None) -> None:
-        self.model, self.output, self.draws, self.query = model, output, draws, self._logits
-        self.is_random = self._answers_vary(examples) if is_random is None else is_random
+        self.model, self.draws, self.query = model, draws, self._logits
+        first = self._scores(examples.clone())
+        # Differences of probabilities vanish where a model is sure, and would stall the attack.
+        sums_to_one = (first >= 0).all() and ((first.sum(1) - 1).abs() < 1e-2).all()
+        self.takes_log = output == "probabilities" or bool(sums_to_one)
+        repeats = (self._scores(examples.clone()) for _ in range(REPEATS_TO_SHOW_RANDOMNESS - 1))
+        if is_random is None:
+            is_random = any(not torch.equal(first.nan_to_num(), again.nan_to_num()) for again in repeats)
+        self.is_random = is_random
 
     def accuracy(self, images: Tensor, labels: Tensor) -> Tensor:
+        draws = self.draws if self.is_random else min(self.draws, DRAWS_IF_DETERMINISTIC)
         right = torch.zeros(len(images), dtype=torch.float64)
-        for _ in range(self.draws):
-            logits = self._logits(images.clone())
-            check_labels(labels, logits.shape[1])
-            right += is_correct(logits, labels).cpu()
-        return right / self.draws
-
-    def _answers_vary(self, images: Tensor) -> bool:
-        first = self._logits(images.clone()).nan_to_num()
-        repeats = (self._logits(images.clone()).nan_to_num() for _ in range(REPEATS_TO_SHOW_RANDOMNESS - 1))
-        return any(not torch.equal(first, again) for again in repeats)
+        for _ in range(draws):
+            scores = self._scores(images.clone())
+            check_labels(labels, scores.shape[1])
+            right += is_correct(scores, labels).cpu()
+        return right / draws
 
     def _logits(self, images: Tensor) -> Tensor:
+        scores = self._scores(images)
+        return scores.clamp_min(0).log() if self.takes_log else scores
+
+    def _scores(self, images: Tensor) -> Tensor:
         scores = torch.as_tensor(self.model(images), device=images.device)
         if scores.ndim != 2 or len(scores) != len(images) or scores.shape[1] < 2:
             raise DiscoError(
                 f"The model should return [{len(images)}, classes] scores for two classes or more, "
                 f"got {list(scores.shape)}"
             )
-        scores = scores if scores.dtype == torch.float64 else scores.float()
-        return scores.log() if self.output == "probabilities" else scores
+        return scores.to(torch.promote_types(scores.dtype, torch.float32), copy=True)
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
