@@ -92,6 +92,8 @@ def test_clutter_is_passed_over_and_accents_match(tmp_path, caplog):
     [
         (["a.png"], "no images in class folders"),
         (["train/a.png", "test/a.png"], "has no class folders"),
+        (["seg_train/x/a.png", "seg_test/x/a.png"], "look like splits"),
+        (["train/steam/a.png", "bus/a.png"], "looks like a split"),
         (["train/x/a.png", "val/x/a.png", "valid/x/a.png"], "both name the validation split"),
     ],
 )

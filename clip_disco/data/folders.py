@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from datasets import ClassLabel, Dataset, Features, Image
 from PIL.Image import registered_extensions
 
+from clip_disco.data.images import IMAGE_FORMATS
 from clip_disco.errors import DiscoError
 
 log = logging.getLogger(__name__)
@@ -23,8 +25,6 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-# Pillow also registers documents, video and arrays, and opens EPS by running Ghostscript.
-IMAGE_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
 IMAGE_SUFFIXES = {suffix for suffix, kind in registered_extensions().items() if kind in IMAGE_FORMATS}
 
 
@@ -73,13 +73,32 @@ def _split_folders(root: Path) -> dict[str, Path]:
             raise DiscoError(f"{splits[split]} and {folder} both name the {split} split: keep one")
         else:
             splits[split] = folder
-    if splits:
-        if others:
-            log.warning("Not used, as they are no splits with class folders: %s", ", ".join(map(str, others)))
-        return splits
-    if others and all(folder.name.lower() in SPLIT_NAMES for folder in others):
-        raise DiscoError(f"{others[0]} has no class folders: expected {others[0] / '<class>' / '<image>'}")
-    return {"train": root}
+    if not splits:
+        _check_are_classes(others)
+        return {"train": root}
+    strays = [folder for folder in others if folder.name.lower() not in SPLIT_NAMES and _holds_images(folder)]
+    if strays and len(splits) == 1:
+        raise DiscoError(
+            f"{next(iter(splits.values()))} looks like a split, but {strays[0]} beside it does not. "
+            f"Keep only split folders, or only class folders, in {root}."
+        )
+    if others:
+        log.warning("Not used, as they are not splits with class folders: %s", ", ".join(map(str, others)))
+    return splits
+
+
+def _check_are_classes(folders: list[Path]) -> None:
+    """Splits taken for classes would train, without complaint, a classifier of train against test."""
+    if folders and all(folder.name.lower() in SPLIT_NAMES for folder in folders):
+        raise DiscoError(f"{folders[0]} has no class folders: expected {folders[0] / '<class>' / '<image>'}")
+    nested = [folder.name for folder in folders if _subfolders(folder)]
+    trains, others = ([name for name in nested if re.search(words, name.lower())] for words in ("train", "test|val"))
+    if trains and others and len(nested) == len(folders) <= 4:
+        raise DiscoError(f"{trains[0]} and {others[0]} look like splits: name them train, validation and test")
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(_is_image, _files_below(folder)))
 
 
 def _files_below(folder: Path) -> Iterator[str]:
@@ -103,5 +122,7 @@ def _class_files(split: Path) -> dict[str, list[str]]:
         else:
             unused.append(str(folder))
     if unused and files:
-        log.warning("Not used, as they are no images in a class folder (%d): %s", len(unused), unused[:5])
+        log.warning(
+            "%d paths are not used, as they are not images in a class folder, such as %s", len(unused), unused[:5]
+        )
     return files

@@ -14,6 +14,9 @@ from clip_disco.config.reading import Settings
 from clip_disco.errors import DiscoError
 
 ROUNDING = 1e-6  # how far float arithmetic may push a pixel past a limit
+# Pillow also knows documents, video and arrays, and opens EPS by running Ghostscript.
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
+LONGEST_ASPECT = 50
 RESAMPLING = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 
 
@@ -43,6 +46,8 @@ class Preprocess(Settings):
             return image.resize((width, height), resampling)
         if self.resize == "longest":
             return ImageOps.pad(image, (width, height), resampling)
+        if max(image.size) > LONGEST_ASPECT * min(image.size):  # resizing all of a strip could fill the memory
+            return ImageOps.fit(image, (width, height), resampling)
         # Rounded as open_clip rounds, so that the backbone sees the pixels it would see there.
         wide = max(width, image.width * height // image.height)
         high = max(height, image.height * width // image.width)
@@ -72,7 +77,9 @@ def decode(stored: dict[str, Any] | None, preprocess: Preprocess, row: int) -> T
     if not stored or not (stored["bytes"] or stored["path"]):
         raise DiscoError(f"Row {row} of the data has no image")
     try:
-        with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:
+        with Image.open(
+            io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"], formats=IMAGE_FORMATS
+        ) as image:
             return preprocess.to_uint8(image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise DiscoError(f"Cannot read the image {stored['path'] or f'in row {row}'}: {error}") from None
