@@ -5,6 +5,7 @@ whose adapted layers are bound to that pass's route, so the tower itself never c
 """
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from clip_disco.errors import DiscoError
-from clip_disco.particles.tower import ATTENTION_INPUTS, Function, Route, Tower, frozen_linear
+from clip_disco.particles.tower import ATTENTION_INPUTS, Route, Tower, frozen_linear
 
 # Where each target may live in a block. A gated MLP has two input layers, and `c_fc` adapts both.
 PATHS = {
@@ -24,6 +25,17 @@ PATHS = {
     "out": ("attn.proj",),
 }
 FUSED = "attn.qkv"
+
+
+class Function(nn.Module):
+    """A function where a module is expected."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(*args, **kwargs)
 
 
 class TimmTower(Tower):

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from clip_disco.particles.base import Tap
 
 ATTENTION_INPUTS = ("q", "k", "v")
+CONVOLUTION_ROWS = 600  # in bf16, a convolution over fewer rows does not repay reordering its weights
 
 
 @dataclass(frozen=True)
@@ -71,19 +72,9 @@ class Tower(nn.Module, ABC):
 
 def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on a CPU as a 1x1 convolution: that runs in oneDNN, which in fp32 can be twice as fast."""
-    if inputs.device.type != "cpu":
+    few_bf16_rows = torch.is_autocast_enabled("cpu") and inputs.shape[:-1].numel() < CONVOLUTION_ROWS
+    if inputs.device.type != "cpu" or few_bf16_rows:
         return F.linear(inputs, weight, bias)
     channels_last = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
     outputs = F.conv2d(channels_last, weight[:, :, None, None], bias)
     return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
-
-
-class Function(nn.Module):
-    """A function where a module is expected."""
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.function(*args, **kwargs)
