@@ -24,6 +24,9 @@ train:
   batch_size: 64
   lr: 1e-3
   weight_decay: 0.05
+  svgd:
+    repulsion: 1.5              # larger is more diverse and less accurate
+    mix_gradients: true         # standard SVGD; adapters do better without
 
 router:
   policy: subset

@@ -62,7 +62,7 @@ def test_the_update_equals_a_naive_autograd_version(particles, mix):
         weight.grad = torch.randn_like(weight)
     kernel, pushes = naive_terms(particles)
     data = kernel @ gradients(particles) if mix else gradients(particles)
-    apply_svgd(particles, SvgdSettings(repulsion=0.7, mix_gradients=mix))
+    apply_svgd(particles, SvgdSettings(repulsion=1.4, mix_gradients=mix), steps=4)
     assert_close(gradients(particles), data + 0.7 * data.norm() / pushes.norm() * pushes, atol=2e-3, rtol=1e-3)
 
 

@@ -100,13 +100,13 @@ ModelSettings = Annotated[
 
 
 class SvgdSettings(Settings):
-    repulsion: NonNegativeFloat = 0.1
+    repulsion: NonNegativeFloat = 1.0
     mix_gradients: bool = False
     sample_loss: Literal["mean", "sampled"] = "mean"
 
 
 class DivDisSettings(Settings):
-    weight: NonNegativeFloat = 0.1
+    weight: NonNegativeFloat = 1.0
 
 
 class DivRegSettings(Settings):

@@ -60,7 +60,7 @@ def train(
             if step == 1:
                 _check_all_in_graph(particles)
             if settings.objective in ("svgd+", "svgd"):
-                apply_svgd(particles, settings.svgd)
+                apply_svgd(particles, settings.svgd, schedule.steps)
             for group in optimiser.param_groups:
                 group["lr"] = schedule.learning_rate(step)
             optimiser.step()

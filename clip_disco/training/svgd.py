@@ -32,8 +32,13 @@ def rbf_kernel(distances: Tensor) -> Tensor:
     return (-distances / (median**2 / math.log(count)).clamp_min(SMALLEST_BANDWIDTH)).exp()
 
 
-def apply_svgd(particles: Particles, settings: SvgdSettings) -> None:
-    """Rewrite each `.grad`. gamma is set so that the repulsion's norm is `settings.repulsion` times the data's."""
+def apply_svgd(particles: Particles, settings: SvgdSettings, steps: int = 1) -> None:
+    """Rewrite each `.grad`, in a run of `steps` steps.
+
+    gamma makes the repulsion's norm `settings.repulsion / sqrt(steps)` times the data gradient's. The repulsion
+    adds up over steps, while the noise that spreads particles without it grows as their root: at a constant
+    ratio, a weight that suits a short run would wreck a long one.
+    """
     if particles.count == 1 or not (settings.repulsion or settings.mix_gradients):
         return
     groups = particles.weight_groups()
@@ -48,7 +53,8 @@ def apply_svgd(particles: Particles, settings: SvgdSettings) -> None:
         gradients = _gradients(weights)
         data_norm = nn.utils.get_total_norm(gradients).clamp_min(SMALLEST_DATA_NORM)
         repulsion_norm = nn.utils.get_total_norm(repulsion)
-        gamma = torch.where(repulsion_norm > 0, settings.repulsion * data_norm / repulsion_norm, 0)
+        ratio = settings.repulsion / math.sqrt(steps)
+        gamma = torch.where(repulsion_norm > 0, ratio * data_norm / repulsion_norm, 0)
         for gradient, push in zip(gradients, repulsion, strict=True):
             gradient.addcmul_(push, gamma)
 
