@@ -31,7 +31,7 @@ train:
   epochs: 1
   batch_size: 32                # over all processes
   accumulation: 1               # more passes for each batch, less memory
-  lr: 5e-4
+  lr: 2e-4                      # 12 adapted blocks overfit a small set at higher rates
   precision: auto               # bf16 where the hardware has it
 
 router:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from datasets import ClassLabel, Dataset, Features, Image
+from datasets import ClassLabel, Dataset, Features, Image, Value
 from PIL.Image import registered_extensions
 
 from clip_disco.data.images import IMAGE_FORMATS
@@ -39,12 +39,13 @@ def read_image_folders(root: Path) -> dict[str, Dataset]:
     classes = sort_classes(name for files in found.values() for name in files)
     if not classes:
         raise DiscoError(f"{root} has no images in class folders: expected {root / '<class>' / '<image>'}")
-    features = Features({"image": Image(decode=False), "label": ClassLabel(names=classes)})
+    features = Features({"image": Value("string"), "label": ClassLabel(names=classes)})
     tables = {}
     for split, files in found.items():
         paths = [path for name in classes for path in files.get(name, [])]
         labels = [label for label, name in enumerate(classes) for _ in files.get(name, [])]
-        tables[split] = Dataset.from_dict({"image": paths, "label": labels}).cast(features)
+        table = Dataset.from_dict({"image": paths, "label": labels}, features)
+        tables[split] = table.cast_column("image", Image(decode=False))
     return tables
 
 
