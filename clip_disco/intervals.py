@@ -28,7 +28,8 @@ def paired_difference(scores: Tensor, others: Tensor) -> Estimate:
     """Student's interval for the mean of `scores - others` on the same images."""
     differences = scores.double() - others.double()
     mean, count = float(differences.mean()), len(differences)
-    if count < 2:
-        return Estimate(mean, -1.0, 1.0)
-    half_width = float(stdtrit(count - 1, 0.975) * differences.std() / count**0.5)
+    if (differences == differences[0]).all():
+        half_width = 1 - 0.025 ** (1 / count)  # no spread was seen: the share of images that could still differ
+    else:
+        half_width = float(stdtrit(count - 1, 0.975) * differences.std() / count**0.5)
     return Estimate(mean, max(mean - half_width, -1.0), min(mean + half_width, 1.0))

@@ -205,5 +205,6 @@ def test_intervals_equal_textbook_values():
     half, none = accuracy_estimate(torch.arange(10) < 5), accuracy_estimate(torch.zeros(16))
     assert (half.low, half.high) == pytest.approx((0.1871, 0.8129), abs=1e-4)
     assert (none.low, none.high) == pytest.approx((0, 1 - 0.025 ** (1 / 16)))
+    assert paired_difference(torch.ones(16), torch.ones(16)).high == pytest.approx(none.high)
     gain = paired_difference(torch.tensor([0.1, 0.2, 0.3]), torch.zeros(3))
     assert gain.high == pytest.approx(0.2 + 4.3027 * 0.1 / 3**0.5, abs=1e-4)

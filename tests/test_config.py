@@ -46,6 +46,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("model.lora.rnak=1", "model.lora.rnak: unknown key"),
         ("seed.x=1", "seed.x: unknown key"),
         ("train.lr=fast", "train.lr: "),
+        ("model.pretrained=", "model.pretrained: "),
         ("train.lr=nan", "train.lr: "),
         ("train.lr=-1", "train.lr: "),
         ("model.particles=2.5", "model.particles: "),

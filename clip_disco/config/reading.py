@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from clip_disco.errors import DiscoError
 
 MAX_FILE_BYTES = 8 * 2**20  # room for a description of each of 21,000 classes
-NULL = re.compile(r"^(null|Null|NULL|~|)$")
+NULL = re.compile(r"^(null|Null|NULL|~)$")  # not an empty value: that is more often one left out
 
 Item = TypeVar("Item")
 OneOrMore = Annotated[
@@ -43,7 +43,7 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["n", "N", "~", ""])
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["n", "N", "~"])
 
 
 def read_settings(kind: type[SettingsT], path: str | Path | None, overrides: Sequence[str] = ()) -> SettingsT:

@@ -30,7 +30,7 @@ class Report:
     ) -> None:
         if not self.rows:
             set_aside(self.path)
-        clean = self.chosen.clean_scores[defence]
+        clean = accuracy_estimate(self.chosen.clean_scores[defence])
         self.rows.append(
             {
                 "defence": defence,
@@ -45,8 +45,9 @@ class Report:
                 "scoring": "exact" if router.is_listable else f"{settings.draws} draws",
                 "query_precision": precision,
                 "mean_queries": result.queries.double().mean().item(),
-                "clean_accuracy": accuracy_estimate(clean).mean,
-                "clean_images": len(clean),
+                "clean_accuracy": clean.mean,
+                "clean_interval": (clean.low, clean.high),
+                "clean_images": len(self.chosen.clean_scores[defence]),
                 "image_scores": result.scores.tolist(),
                 "image_queries": result.queries.tolist(),
             }
@@ -80,13 +81,13 @@ class Report:
         return notes
 
     def print(self) -> None:
-        header = ["Defence", "Attack", "Epsilon", "Clean", "Robust (95% interval)", "Mean queries"]
+        header = ["Defence", "Attack", "Epsilon", "Clean (95% interval)", "Robust (95% interval)", "Mean queries"]
         rows = [
             [
                 f"{row['defence']} ({row['router']})",
                 row["attack"],
                 f"{row['epsilon']:.4g}",
-                f"{row['clean_accuracy']:.1%}",
+                Estimate(row["clean_accuracy"], *row["clean_interval"]),
                 Estimate(row["robust_accuracy"], *row["interval"]),
                 f"{row['mean_queries']:.0f}",
             ]

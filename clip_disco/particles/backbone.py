@@ -92,6 +92,8 @@ def _check_pretrained(name: str, pretrained: str, quick_gelu: bool) -> None:
 def load_backbone(model: AdapterModel) -> Backbone:
     check_backbone(model)
     brings_weights = model.backbone.startswith((LOCAL, HUB))
+    if not (brings_weights or model.pretrained):
+        log.warning("model.pretrained is null: the backbone has random weights")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # without pretrained weights, a set must find the same again
         try:
