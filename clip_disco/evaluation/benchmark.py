@@ -41,6 +41,8 @@ def run_plan(set_dir: Path, plan: Plan) -> Report:
     log.info("Attacking %d %s images; %d unreliable ones were dropped", count, plan.data.split, chosen.dropped)
     report = Report(folder, set_dir, plan, chosen)
     fastest = resolve_precision(plan.precision, device)
+    shared = plan.model_dump(include={"queries", "draws", "batch_size", "seed", "square"})
+    reliable = torch.ones(count, dtype=torch.float64)
 
     total = len(victims) * len(plan.attacks) * len(plan.epsilons) * count * plan.queries
     with progress_bar("attacking", total, "query") as bar:
@@ -48,10 +50,8 @@ def run_plan(set_dir: Path, plan: Plan) -> Report:
             precision = victim.choose_precision(fastest, chosen.images, chosen.labels)
             for attack, epsilon in product(plan.attacks, plan.epsilons):
                 bar.set_description(f"{name}, {attack} {epsilon:.3g}", refresh=False)
-                shared = plan.model_dump(include={"queries", "draws", "batch_size", "seed", "square"})
                 settings = AttackSettings(attack=attack, epsilon=epsilon, **shared)
                 victim.restart(derive_seed(plan.seed, "defence"))  # a row does not depend on the rows before it
-                reliable = torch.ones(count, dtype=torch.float64)
                 result = run_attack(victim, chosen.images, chosen.labels, reliable, settings, bar.update)
                 report.add(name, victim.model.router, precision, settings, result)
     return report

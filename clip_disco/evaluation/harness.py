@@ -72,8 +72,10 @@ def evaluate(
         "queries": queries,
         "draws": draws,
         "batch_size": batch_size,
+        "seed": seed,
+        "square": square or {},
     }
-    settings = validate(AttackSettings, options | {"seed": seed, "square": square or {}})
+    settings = validate(AttackSettings, options)
     if output not in get_args(Output):
         raise DiscoError(f"output should be one of {get_args(Output)}, got {output!r}")
     check_pixels(images)

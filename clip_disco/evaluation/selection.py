@@ -25,10 +25,9 @@ def select_reliable(
 ) -> Selection:
     found: list[tuple[Tensor, Tensor, Tensor]] = []
     scores: dict[str, list[Tensor]] = {name: [] for name in victims}
+    sets = {victim.model.particles for victim in victims.values()}  # defences that share particles share one pass
     scanned = kept = 0
     for images, labels in batches:
-        # Defences that share particles share one pass.
-        sets = {victim.model.particles for victim in victims.values()}
         logits = {particles: particles.all_logits(images) for particles in sets}
         for name, victim in victims.items():
             scores[name].append(victim.accuracy_from(logits[victim.model.particles], labels))

@@ -36,8 +36,10 @@ class Victim(ABC):
 class SetVictim(Victim):
     """A trained set, scored in fp32 from its particles' logits."""
 
+    query: Disco
+
     def __init__(self, model: Disco, draws: int, scoring_seed: int) -> None:
-        self.model = self.served = self.query = model
+        self.model = self.query = model
         self.is_random, self.draws = model.router.subsets > 1, draws
         self.scorer: SubsetRouter = model.router.reseeded(scoring_seed)
 
@@ -51,12 +53,12 @@ class SetVictim(Victim):
     def choose_precision(self, wanted: Precision, images: Tensor, labels: Tensor) -> Precision:
         """Query in bf16 only where routing drowns its rounding, which would otherwise pass for a defence."""
         fast = wanted == "bf16" and self.is_random and self._routing_drowns_rounding(images, labels)
-        self.served = self.query = Disco(self.model.particles, self.model.router, "bf16" if fast else "fp32")
-        return self.served.precision
+        self.query = Disco(self.model.particles, self.model.router, "bf16" if fast else "fp32")
+        return self.query.precision
 
     def restart(self, seed: int) -> None:
         """Answer the next queries with the draws of `seed`."""
-        self.served.router = self.served.router.reseeded(seed)
+        self.query.router = self.query.router.reseeded(seed)
 
     def _routing_drowns_rounding(self, images: Tensor, labels: Tensor) -> bool:
         images, labels = images[:NOISE_IMAGES], labels[:NOISE_IMAGES].cpu()

@@ -5,13 +5,13 @@ import logging
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import open_clip
 import torch
 from open_clip.transformer import VisionTransformer
 
-from clip_disco.config.recipe import AdapterModel
+from clip_disco.config.recipe import AdapterModel, Network
 from clip_disco.data.images import Preprocess
 from clip_disco.errors import DiscoError
 from clip_disco.particles.clip_tower import ClipTower
@@ -56,7 +56,7 @@ def check_backbone(model: AdapterModel) -> None:
     except (OSError, ValueError) as error:
         raise DiscoError(f"model.backbone: cannot read the configuration of {name}: {error}") from None
     if config is None:
-        similar = get_close_matches(name, [*open_clip.list_models(), "mnist-cnn", "vgg16", "resnet18"])
+        similar = get_close_matches(name, [*open_clip.list_models(), *get_args(Network)])
         raise DiscoError(f"model.backbone: {name!r} is not known. Similar names: {similar}")
     vision = config.get("vision_cfg", {})
     timm_name = vision.get("timm_model_name")

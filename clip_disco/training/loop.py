@@ -61,17 +61,19 @@ def train(
                 _check_all_in_graph(particles)
             if settings.objective in ("svgd+", "svgd"):
                 apply_svgd(particles, settings.svgd, schedule.steps)
+            rate = schedule.learning_rate(step)
             for group in optimiser.param_groups:
-                group["lr"] = schedule.learning_rate(step)
+                group["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
-            record({"event": "step", "step": step, "loss": mean_loss, "lr": schedule.learning_rate(step)})
+            record({"event": "step", "step": step, "loss": mean_loss, "lr": rate})
             bar.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
             bar.update()
 
-            if schedule.validates_after(step):
-                _share_buffers(particles, accelerator)
-            if schedule.validates_after(step) and validation.size:
+            if not schedule.validates_after(step):
+                continue
+            _share_buffers(particles, accelerator)
+            if validation.size:
                 scores = validation.score(precision)
                 record({"event": "validation", "step": step, **scores.summary()})
                 if (accuracy := scores.routed.mean().item()) >= best_accuracy:
