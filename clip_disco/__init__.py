@@ -7,12 +7,12 @@ from clip_disco.errors import DiscoError
 
 if TYPE_CHECKING:
     from clip_disco.defences.disco import load
-    from clip_disco.evaluation.harness import evaluate
+    from clip_disco.evaluation.evaluate import evaluate
 
 __all__ = ["DiscoError", "evaluate", "load"]
 
 # Imported on first use, so that `--help` and recipe errors do not wait for torch.
-_HOMES = {"load": "clip_disco.defences.disco", "evaluate": "clip_disco.evaluation.harness"}
+_HOMES = {"load": "clip_disco.defences.disco", "evaluate": "clip_disco.evaluation.evaluate"}
 
 
 def __getattr__(name: str) -> Any:

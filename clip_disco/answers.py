@@ -1,16 +1,49 @@
 """Judge [..., B, classes] logits against [B] labels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+Model = Callable[[Tensor], Tensor]  # [B, C, H, W] pixels in [0, 1] -> [B, classes] logits
 
-def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
-    """A tie goes to the first class, as it does for a caller's `argmax`. An answer with a NaN is wrong."""
-    top, predicted = logits.max(-1)
-    return (predicted == labels) & ~top.isnan()
+DRAWS_AT_ONCE = 16
+
+
+def predicted(answers: Tensor) -> Tensor:
+    """The classes of logits; whole numbers are classes already.
+
+    A tie goes to the first class, as it does for a caller's `argmax`. An answer with a NaN has class -1.
+    """
+    if not answers.is_floating_point():
+        return answers
+    top, classes = answers.max(-1)
+    return classes.masked_fill(top.isnan(), -1)
+
+
+def is_correct(answers: Tensor, labels: Tensor) -> Tensor:
+    return predicted(answers) == labels
+
+
+def share_correct(answers: Callable[[int], Tensor], labels: Tensor, draws: int) -> Tensor:
+    """[B] on the CPU, from `draws` fresh answers. `answers(n)` gives n for each image."""
+    counts = (min(DRAWS_AT_ONCE, draws - done) for done in range(0, draws, DRAWS_AT_ONCE))
+    return torch.cat([is_correct(answers(count), labels) for count in counts]).cpu().double().mean(0)
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """The label's logit minus the best other."""
     index = labels[:, None].expand(*logits.shape[:-1], 1)
     return logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
+
+
+def reveal(logits: Tensor, answer: str) -> Tensor:
+    """What a query shows: all logits, the class, or the top k log-probabilities among -inf."""
+    if answer == "scores":
+        return logits
+    if answer == "label":
+        return predicted(logits)
+    # In double precision, or a probability near 1 would round to 1 and hide what a served answer shows.
+    shown = logits.double().log_softmax(-1)
+    order = logits.argsort(dim=-1, descending=True, stable=True)
+    return shown.scatter(-1, order[..., int(answer.removeprefix("top-")) :], -torch.inf)

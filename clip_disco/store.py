@@ -19,7 +19,7 @@ from clip_disco.particles.base import Particles
 from clip_disco.particles.cnn import CnnParticles
 from clip_disco.particles.identity import BackboneIdentity
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the gated router's keys, whose defaults describe its sets
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
 
 
@@ -68,8 +68,8 @@ def read_manifest(folder: Path) -> Manifest:
         version = values["format_version"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DiscoError(f"{path} is damaged: {error!r}") from None
-    if version != FORMAT_VERSION:
-        raise DiscoError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise DiscoError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
     try:
         return validate(Manifest, values)
     except DiscoError as error:

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from clip_disco import DiscoError
 from clip_disco.config.recipe import AdapterModel
 from clip_disco.particles.backbone import check_backbone, load_backbone
+from clip_disco.particles.gates import fixed_gates
 from clip_disco.particles.head import zero_shot_head
 
 
@@ -110,7 +111,7 @@ def test_each_target_alone_gives_its_own_route_to_each_image(backbone, target):
 
 def test_other_coefficients_blend_the_adapters(backbone):
     particles, images, blend = adapters(backbone), torch.rand(2, 3, 32, 32), torch.tensor([0.5, 0.2, 0.3])
-    blended = particles.blend_logits(images, blend.expand(1, 2, 3))[0]
+    blended = particles.gated_logits(images, fixed_gates(blend.expand(1, 2, 3)))[0]
     assert_close(blended, merged_logits(backbone, particles, blend, images), atol=1e-4, rtol=0)
 
 

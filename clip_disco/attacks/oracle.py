@@ -1,55 +1,85 @@
-"""An attack's only view of a model: it counts every query and enforces the budget."""
+"""An attack's only view of a model: it counts every query, enforces the budget and holds the attack's result."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from clip_disco.answers import is_correct, margin
+from clip_disco.answers import Model
+from clip_disco.attacks.eight_bits import LEVELS, EightBits
+from clip_disco.attacks.norms import Ball
+from clip_disco.config.attack import AttackSettings
 
-Model = Callable[[Tensor], Tensor]
-
-# One wrong answer from a random model may be luck, and stopping there would return an image that is
-# mostly classified correctly. After this many in a row, further queries have nothing left to gain.
-WRONG_ANSWERS_TO_STOP = 100
+VALUES_PER_CALL = 2**24  # bounds the memory of an attack that asks many questions about each image at once
 
 
 class BudgetExceeded(RuntimeError):
     """An attack asked for more queries than an image has left."""
 
 
-class Oracle:
+@dataclass(frozen=True)
+class Task:
+    clean: Tensor
+    labels: Tensor
+    is_random: bool
+    surrogate: Model | None = None  # the attacker's own model, which costs no query
+
+
+class Oracle(ABC):
+    """`answers(queries, repeats)` is the model. `before_charge` sees each image's count as it is about to be."""
+
     def __init__(
         self,
-        model: Model,
-        labels: Tensor,
-        budget: int,
-        is_random: bool,
-        on_queries: Callable[[int], object] = lambda count: None,
+        answers: Callable[[Tensor, int], Tensor],
+        task: Task,
+        settings: AttackSettings,
+        before_charge: Callable[[Tensor], object] = lambda spent: None,
     ) -> None:
-        self.budget = budget
-        self.spent = torch.zeros_like(labels)
-        self._model, self._labels, self._on_queries = model, labels, on_queries
-        self._wrong_in_a_row = torch.zeros_like(labels)
-        self._patience = WRONG_ANSWERS_TO_STOP if is_random else 1
+        self.clean, self.labels, self.is_random = task.clean, task.labels, task.is_random
+        self.surrogate = task.surrogate
+        self.balls = [Ball(settings.kind.norm, radius) for radius in settings.epsilon]
+        self.budget, self.repeats = settings.budget, settings.repeats
+        self.resolution = 1 / LEVELS if settings.quantize else 0.0
+        self.everyone = torch.arange(len(task.labels), device=task.clean.device)
+        self.spent = torch.zeros_like(self.everyone)
+        self._answers, self._before_charge = answers, before_charge
+        self._eight_bits = EightBits(task.clean) if settings.quantize else None
 
-    def active(self) -> Tensor:
-        """The indices of the images that have queries left and are not yet surely broken."""
-        return ((self.spent < self.budget) & (self._wrong_in_a_row < self._patience)).nonzero().flatten()
+    def left(self) -> Tensor:
+        """How many more questions each image can afford. It is 0 once the image is surely broken."""
+        return ((self.budget - self.spent) // self.repeats).masked_fill_(self.is_broken(), 0)
 
-    def margins(self, indices: Tensor, queries: Tensor) -> Tensor:
-        """The label's logit minus the best other, negative just when the answer is wrong.
+    def active(self, questions: int = 1) -> Tensor:
+        """The indices of the images that can afford so many more questions."""
+        return (self.left() >= questions).nonzero().flatten()
 
-        Row r of `queries` is charged to image `indices[r]`.
-        """
-        spent = self.spent + indices.bincount(minlength=len(self.spent))
+    def can_ask(self, indices: Tensor) -> Tensor:
+        return self.left()[indices] > 0
+
+    def questions_at_once(self, images: int) -> int:
+        return max(1, VALUES_PER_CALL // (images * self.clean[0].numel()))
+
+    @abstractmethod
+    def results(self, indices: Tensor) -> list[Tensor]:
+        """For each ball, the best images so far."""
+
+    def spent_for_each_ball(self) -> list[Tensor]:
+        return [self.spent] * len(self.balls)
+
+    @abstractmethod
+    def is_broken(self) -> Tensor:
+        """[B] whether further queries have nothing to gain."""
+
+    def _as_sent(self, indices: Tensor, images: Tensor, ball: Ball | None = None) -> Tensor:
+        return self._eight_bits(self.clean[indices], images, ball) if self._eight_bits else images
+
+    def _ask(self, indices: Tensor, queries: Tensor, repeats: int, ball: Ball | None = None) -> Tensor:
+        """[repeats, R, ...] answers. Row r of `queries` is charged to image `indices[r]`, `repeats` times."""
+        spent = self.spent + repeats * indices.bincount(minlength=len(self.spent))
         if (spent > self.budget).any():
             raise BudgetExceeded(f"An attack went over its budget of {self.budget} queries")
+        self._before_charge(spent)
         self.spent = spent
-        logits, labels = self._model(queries), self._labels[indices]
-        self._on_queries(len(indices))
-        margins, correct = margin(logits, labels), is_correct(logits, labels)
-        self._wrong_in_a_row[indices] = torch.where(correct, 0, self._wrong_in_a_row[indices] + 1)
-        # A lost tie or a NaN is a success too, and the attack must keep it.
-        below_zero = -torch.finfo(margins.dtype).tiny
-        return torch.where(correct, margins.nan_to_num(0.0), margins.nan_to_num(below_zero).clamp_max(below_zero))
+        return self._answers(self._as_sent(indices, queries, ball), repeats)

@@ -1,58 +1,85 @@
-"""Square Attack under the l-infinity norm (Andriushchenko et al., ECCV 2020), batched over images."""
+"""Square Attack (Andriushchenko et al., ECCV 2020): change one random square at a time, and keep what helps."""
 
 import math
 from bisect import bisect_left
+from functools import cache
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from clip_disco.attacks.oracle import Oracle
-from clip_disco.config.plan import AttackSettings
+from clip_disco.attacks.draws import Draws
+from clip_disco.attacks.norms import TINY, length, per_image
+from clip_disco.attacks.score_oracle import ScoreOracle
+from clip_disco.config.attack import AttackSettings
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # steps, for a budget of 10,000
+START_AREA = {"linf": 0.05, "l2": 0.1}
 SIGN_DRAWS = 24  # at least half of all draws change a window
+START_TILES = 5
+
+Window = tuple[Tensor, ...]  # indexes [B, C, H, W] images into [B, C, side, side]
 
 
-def square_linf(oracle: Oracle, images: Tensor, settings: AttackSettings, generator: Generator) -> Tensor:
-    """Start from vertical stripes, then repaint one random square at a time, keeping what lowers the margin."""
-    count, channels, height, width = images.shape
-    device, epsilon = images.device, settings.epsilon
+def square_linf(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
+    """Start from vertical stripes, then repaint squares with one sign for each channel."""
+    count, channels, _, width = oracle.clean.shape
+    epsilon = oracle.ball.radius
+    if len(active := oracle.active()):
+        stripes = draws.signs(count, channels, 1, width)
+        oracle.climb(active, (oracle.clean + epsilon * stripes).clamp(0, 1)[active])
+    while len(active := oracle.active()):
+        candidates = oracle.best[active]
+        window = _random_window(candidates, _side(oracle, settings), draws)
+        signs = draws.below(2, SIGN_DRAWS, len(active), channels).bool()
+        clean = oracle.clean[per_image(active), *window[1:]]
+        candidates[window] = _repaint(clean, candidates[window], epsilon, signs)
+        oracle.climb(active, candidates)
 
-    def random_below(limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=generator, device=device)
 
-    stripes = 2 * random_below(2, count, channels, 1, width) - 1
-    best = (images + epsilon * stripes).clamp(0, 1)
-    best_margins = oracle.margins(torch.arange(count, device=device), best.clone())
-
-    for step in range(oracle.budget - 1):
-        active = oracle.active()
-        if not len(active):
-            break
-        side = square_side(settings.square.start_area, step, oracle.budget, height, width)
-        offsets, places = torch.arange(side, device=device), torch.arange(len(active), device=device)
-        window = (
-            torch.arange(channels, device=device)[:, None, None],
-            random_below(height - side + 1, len(active), 1, 1, 1) + offsets[:, None],
-            random_below(width - side + 1, len(active), 1, 1, 1) + offsets,
+def square_l2(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
+    """Start from a grid of bumps, then move the perturbation's mass from one square into a bump in another."""
+    channels, height, width = oracle.clean.shape[1:]
+    if len(active := oracle.active()):
+        clean = oracle.clean[active]
+        oracle.climb(active, oracle.ball.stretch(clean, clean + _tiles(clean, draws)))
+    while len(active := oracle.active()):
+        clean = oracle.clean[active]
+        changes = oracle.best[active] - clean
+        side = min(max(_side(oracle, settings), 3) | 1, height, width)
+        filled, emptied = (_random_window(clean, side, draws) for _ in range(2))
+        old = changes[filled]
+        bump = _bumps(len(active), side, side, draws)[:, None] * draws.signs(len(active), channels, 1, 1)
+        bump += old / _channel_lengths(old).clamp_min(TINY)
+        unused = (oracle.ball.radius**2 - length("l2", changes).square()).clamp_min(0)
+        changes[filled] = 0  # first, so that an overlap of the two windows counts once
+        mass = (
+            per_image(unused) / channels + _channel_lengths(old).square() + _channel_lengths(changes[emptied]).square()
         )
-        in_images = (active[:, None, None, None], *window)
-        clean, current = images[in_images], best[in_images]
-        signs = random_below(2, SIGN_DRAWS, len(active), channels).bool()
-        repainted = _repaint(clean, current, epsilon, signs)
-
-        candidates = best[active]
-        candidates[(places[:, None, None, None], *window)] = repainted
-        margins = oracle.margins(active, candidates)
-        improved = margins < best_margins[active]
-        best[in_images] = torch.where(improved[:, None, None, None], repainted, current)
-        best_margins[active] = torch.minimum(margins, best_margins[active])
-    return best
+        changes[emptied] = 0
+        changes[filled] = bump * mass.sqrt() / _channel_lengths(bump).clamp_min(TINY)
+        oracle.climb(active, oracle.ball.stretch(clean, clean + changes))
 
 
-def square_side(start_area: float, step: int, budget: int, height: int, width: int) -> int:
-    area = start_area / 2 ** bisect_left(HALVINGS, 10_000 * step // budget)
+def square_side(start_area: float, step: int, budget: int, height: int, width: int, least_area: float = 0.0) -> int:
+    area = max(start_area / 2 ** bisect_left(HALVINGS, 10_000 * step // budget), least_area)
     return max(1, min(round(math.sqrt(area * height * width)), height - 1, width - 1))
+
+
+def _side(oracle: ScoreOracle, settings: AttackSettings) -> int:
+    start_area = settings.square.start_area or START_AREA[oracle.ball.norm]
+    height, width = oracle.clean.shape[2:]
+    return square_side(start_area, oracle.used() - 1, oracle.budget, height, width, settings.smallest_step)
+
+
+def _random_window(images: Tensor, side: int, draws: Draws) -> Window:
+    count, channels, height, width = images.shape
+    offsets = torch.arange(side, device=images.device)
+    return (
+        per_image(torch.arange(count, device=images.device)),
+        torch.arange(channels, device=images.device)[:, None, None],
+        draws.below(height - side + 1, count, 1, 1, 1) + offsets[:, None],
+        draws.below(width - side + 1, count, 1, 1, 1) + offsets,
+    )
 
 
 def _repaint(clean: Tensor, current: Tensor, epsilon: float, signs: Tensor) -> Tensor:
@@ -61,3 +88,36 @@ def _repaint(clean: Tensor, current: Tensor, epsilon: float, signs: Tensor) -> T
     changes = torch.where(signs, (up != current).any((2, 3)), (down != current).any((2, 3))).any(2)
     chosen = signs[changes.byte().argmax(0), torch.arange(len(clean), device=clean.device)]
     return torch.where(chosen[:, :, None, None], up, down)
+
+
+def _channel_lengths(windows: Tensor) -> Tensor:
+    return windows.square().sum((2, 3), keepdim=True).sqrt()
+
+
+def _tiles(images: Tensor, draws: Draws) -> Tensor:
+    """A centred grid of bumps, each with a random sign in each channel."""
+    count, channels, height, width = images.shape
+    high, wide = (min(size, max(2, size // START_TILES)) for size in (height, width))
+    rows, columns = height // high, width // wide
+    bumps = _bumps(count * rows * columns, high, wide, draws).view(count, 1, rows, columns, high, wide)
+    grid = (bumps * draws.signs(count, channels, rows, columns, 1, 1)).transpose(3, 4).flatten(4).flatten(2, 3)
+    left, top = (width % wide) // 2, (height % high) // 2
+    return torch.nn.functional.pad(grid, (left, width % wide - left, top, height % high - top))
+
+
+def _bumps(count: int, height: int, width: int, draws: Draws) -> Tensor:
+    """[count, height, width] of unit length: a hill beside a hollow, one above the other or side by side."""
+    upright, sideways = _hill_over_hollow(height, width, draws.device), _hill_over_hollow(width, height, draws.device).T
+    return torch.where(draws.below(2, count, 1, 1).bool(), upright, sideways)
+
+
+@cache
+def _hill_over_hollow(height: int, width: int, device: torch.device) -> Tensor:
+    pattern = torch.cat([_hill(height // 2, width), -_hill(height - height // 2, width)])
+    return (pattern / pattern.norm()).to(device)
+
+
+def _hill(height: int, width: int) -> Tensor:
+    rings = torch.maximum((torch.arange(height) - height // 2).abs()[:, None], (torch.arange(width) - width // 2).abs())
+    levels = torch.arange(max(height, width) // 2 + 1, 0, -1).float().pow(-2).cumsum(0).flip(0)
+    return levels[rings] / levels[rings].norm().clamp_min(TINY)

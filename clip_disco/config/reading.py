@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -20,6 +21,18 @@ OneOrMore = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
 ]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def _parse_fraction(value: Any) -> Any:
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    try:
+        return float(Fraction(value.replace(" ", "")))
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("should be a number or a fraction such as 8/255") from None
+
+
+Radius = Annotated[float, Field(gt=0), BeforeValidator(_parse_fraction)]
 
 
 class Settings(BaseModel):

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from clip_disco.config.reading import OneOrMore, Seed, Settings
+from clip_disco.config.reading import OneOrMore, Radius, Seed, Settings
 from clip_disco.errors import DiscoError
 
 Precision = Literal["fp32", "bf16"]
@@ -118,6 +118,17 @@ class AdpSettings(Settings):
     beta: NonNegativeFloat = 0.5
 
 
+class RoutedTraining(Settings):
+    weight: NonNegativeFloat = 0.0
+    spread: NonNegativeFloat = 0.0
+
+
+class TransferTraining(Settings):
+    share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    epsilon: Annotated[Radius, Field(le=1)] = 4 / 255
+    steps: PositiveInt = 3
+
+
 class TrainSettings(Settings):
     objective: ObjectiveName = "svgd+"
     epochs: PositiveFloat = 1.0
@@ -134,12 +145,16 @@ class TrainSettings(Settings):
     divdis: DivDisSettings = DivDisSettings()
     divreg: DivRegSettings = DivRegSettings()
     adp: AdpSettings = AdpSettings()
+    routed: RoutedTraining = RoutedTraining()
+    transfer: TransferTraining = TransferTraining()
 
 
 class RouterSettings(Settings):
-    policy: Literal["subset"] = "subset"
+    policy: Literal["subset", "gated"] = "subset"
     size: ParticleCount = 2
     replacement: bool = False
+    spread: NonNegativeFloat | None = None
+    clean_drop: Annotated[float, Field(gt=0, lt=1)] = 0.0075
 
     def check_fits(self, particles: int) -> None:
         if self.size > particles and not self.replacement:
@@ -162,4 +177,8 @@ class Recipe(Settings):
             self.router.check_fits(self.model.particles)
         if self.train.accumulation > self.train.batch_size:
             raise ValueError("train.accumulation splits a batch, so it cannot exceed train.batch_size")
+        if isinstance(self.model, CnnModel) and (self.router.policy == "gated" or self.train.routed.weight):
+            raise ValueError("router.policy=gated and train.routed mix adapters in one backbone; CNNs need `subset`")
+        if self.train.transfer.share and not self.train.routed.weight:
+            raise ValueError("train.transfer.share needs a train.routed.weight: only that loss sees transferred images")
         return self

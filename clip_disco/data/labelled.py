@@ -1,8 +1,10 @@
 """Labelled images that stay encoded until they are used."""
 
+import hashlib
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -42,6 +44,17 @@ class LabelledImages:
         for chunk in self.table.data.column("image").chunks:
             for path in chunk.field("path").drop_null().to_pylist():
                 yield unicodedata.normalize("NFC", path.replace("\\", "/").rpartition("/")[2])
+
+    def fingerprint(self) -> str:
+        """Changes when the labels or the images do, judging files by their size and time."""
+        found = hashlib.sha256(self.labels.astype("<i8").tobytes())
+        for batch in self.table.select(self.rows).iter(1024):
+            for stored in filter(None, batch["image"]):
+                status = None if stored["bytes"] else Path(stored["path"]).stat()
+                found.update(
+                    stored["bytes"] or repr(status and (stored["path"], status.st_size, status.st_mtime_ns)).encode()
+                )
+        return found.hexdigest()
 
     def relabel(self, own_classes: Sequence[str], classes: Sequence[str]) -> Self:
         """Number the labels by `classes`, matching on names."""

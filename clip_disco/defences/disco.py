@@ -1,5 +1,6 @@
 """Disco: answer each image with the mean logits of a fresh choice of particles."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +14,13 @@ from clip_disco.config.recipe import Precision, RouterSettings
 from clip_disco.data.images import check_pixels
 from clip_disco.errors import DiscoError
 from clip_disco.particles.base import Particles, everyone
-from clip_disco.routing import SubsetRouter
+from clip_disco.routing import Router, router_for
+
+log = logging.getLogger(__name__)
 
 
 class Disco(nn.Module):
-    def __init__(self, particles: Particles, router: SubsetRouter, precision: Precision = "fp32") -> None:
+    def __init__(self, particles: Particles, router: Router, precision: Precision = "fp32") -> None:
         super().__init__()
         particles.prepare(precision)
         self.particles, self.router, self.precision = particles, router, precision
@@ -30,15 +33,16 @@ class Disco(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[B, C, H, W] floats in [0, 1] -> [B, classes] logits, with a fresh draw for each image."""
-        images = self._checked(images)
-        return self.particles(images, self.router.draw(len(images)), self.precision).mean(0)
+        images = self.checked(images)
+        return self.router.answers(self.particles, images, 1, self.precision)[0]
 
     def particle_logits(self, images: Tensor, precision: Precision | None = None) -> Tensor:
         """[K, B, classes]."""
-        images = self._checked(images)
+        images = self.checked(images)
         return self.particles(images, everyone(self.router.particles, len(images)), precision or self.precision)
 
-    def _checked(self, images: Tensor) -> Tensor:
+    def checked(self, images: Tensor) -> Tensor:
+        """On the model's device, if they are pixels of the right shape."""
         check_pixels(images)
         if images.shape[1:] != self.preprocess.shape:
             raise DiscoError(
@@ -72,6 +76,10 @@ def load(
     manifest = store.read_manifest(folder)
     router = manifest.recipe.router.model_dump() | dict(router or {})
     options = validate(_LoadOptions, {"precision": precision, "seed": seed, "router": router})
-    draws = SubsetRouter.from_settings(options.router, manifest.recipe.model.particles, options.seed)
+    if options.router.policy == "gated" and manifest.backbone is None:
+        raise DiscoError("router.policy=gated mixes adapters in one backbone, and this is a set of CNNs")
+    if options.router.policy == "gated" and options.router.spread is None and manifest.recipe.model.particles > 1:
+        log.warning("%s has no calibrated router.spread, so it is 0. This weakens the defence: give one.", folder)
+    draws = router_for(options.router, manifest.recipe.model.particles, options.seed)
     particles = store.load_particles(folder, manifest, str(pretrained) if pretrained else None)
     return Disco(particles.to(device), draws, precision)

@@ -1,74 +1,206 @@
-"""The `attack` command: every attack and budget of a plan against every defence, on the same images."""
+"""The `attack` command: every run of a plan against every defence, on the same images."""
 
 import logging
-from itertools import product
+import math
+from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
+from accelerate import PartialState
+from accelerate.utils import set_seed
+from torch import Tensor
+from tqdm import tqdm
 
-from clip_disco import store
-from clip_disco.config.plan import AttackSettings, Plan
+from clip_disco.config.plan import Plan
+from clip_disco.config.recipe import Precision
 from clip_disco.data.batches import Batches
-from clip_disco.defences import baselines
-from clip_disco.defences.disco import Disco, load
-from clip_disco.errors import DiscoError
-from clip_disco.evaluation.harness import run_attack
-from clip_disco.evaluation.held_out import held_out_images
-from clip_disco.evaluation.report import Report
-from clip_disco.evaluation.selection import select_reliable
-from clip_disco.evaluation.victims import SetVictim
-from clip_disco.hardware import default_device, resolve_precision
+from clip_disco.evaluation.harness import Contest, attack_batch, images_per_batch
+from clip_disco.evaluation.jobs import Job, list_jobs
+from clip_disco.evaluation.lineup import Lineup
+from clip_disco.evaluation.notes import run_notes
+from clip_disco.evaluation.pace import Pace, affordable_images
+from clip_disco.evaluation.precision import query_precision
+from clip_disco.evaluation.results import Results, Row
+from clip_disco.evaluation.rows import described_row, with_outcomes
+from clip_disco.evaluation.saved_work import SavedWork, digest
+from clip_disco.evaluation.selection import Selection, select_reliable
+from clip_disco.evaluation.subject import Names, open_subject
+from clip_disco.hardware import resolve_precision, share_cores
+from clip_disco.reports.report import Report
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
+USUAL_IMAGES = 32
+LONGEST_WAIT = timedelta(days=30)  # of one process for another, whose images may hold out far longer
+SCAN_BATCH = 64
+USES = ("defence", "attack", "scoring")  # each has its own random stream
+
 
 @torch.no_grad()
-def run_plan(set_dir: Path, plan: Plan) -> Report:
-    manifest = store.read_manifest(set_dir)
-    held_out = held_out_images(manifest, plan.data)
-    folder = Path(plan.output_dir).expanduser() if plan.output_dir else set_dir / "attack"
-    folder.mkdir(parents=True, exist_ok=True)
-    device = default_device()
-    defences = _load_defences(set_dir, plan, device)
-    victims = {
-        name: SetVictim(model, plan.draws, derive_seed(plan.seed, "scoring")) for name, model in defences.items()
-    }
-
-    chosen = select_reliable(victims, Batches(held_out, manifest.preprocess, device), plan.images)
-    count = len(chosen.labels)
-    log.info("Attacking %d %s images; %d unreliable ones were dropped", count, plan.data.split, chosen.dropped)
-    report = Report(folder, set_dir, plan, chosen)
-    fastest = resolve_precision(plan.precision, device)
-    shared = plan.model_dump(include={"queries", "draws", "batch_size", "seed", "square"})
-    reliable = torch.ones(count, dtype=torch.float64)
-
-    total = len(victims) * len(plan.attacks) * len(plan.epsilons) * count * plan.queries
-    with progress_bar("attacking", total, "query") as bar:
-        for name, victim in victims.items():
-            precision = victim.choose_precision(fastest, chosen.images, chosen.labels)
-            for attack, epsilon in product(plan.attacks, plan.epsilons):
-                bar.set_description(f"{name}, {attack} {epsilon:.3g}", refresh=False)
-                settings = AttackSettings(attack=attack, epsilon=epsilon, **shared)
-                victim.restart(derive_seed(plan.seed, "defence"))  # a row does not depend on the rows before it
-                result = run_attack(victim, chosen.images, chosen.labels, reliable, settings, bar.update)
-                report.add(name, victim.model.router, precision, settings, result)
-    return report
+def run_plan(names: Names, plan: Plan) -> None:
+    processes = PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
+    if not processes.is_main_process:
+        logging.getLogger("clip_disco").setLevel(logging.ERROR)
+    if processes.device.type == "cpu":
+        share_cores(None)
+    Benchmark(names, plan, processes).run()
+    processes.destroy_process_group()
 
 
-def _load_defences(set_dir: Path, plan: Plan, device: torch.device) -> dict[str, Disco]:
-    disco = load(set_dir, device=device, router=plan.router, pretrained=plan.pretrained)
-    alone = disco.particles
-    if plan.baseline:
-        alone = load(plan.baseline, device=device, pretrained=plan.pretrained).particles
-        if alone.count != 1:
-            raise DiscoError(f"baseline: {plan.baseline} has {alone.count} particles; train it with model.particles=1")
-        if (alone.classes, alone.preprocess) != (disco.classes, disco.preprocess):
-            raise DiscoError(f"baseline: {plan.baseline} has other classes or preprocessing than {set_dir}")
-    known = {
-        "single": baselines.single(alone),
-        "ensemble": baselines.ensemble(disco.particles),
-        "disco": disco,
-    }
-    return {name: known[name] for name in plan.defences}
+class Benchmark:
+    def __init__(self, names: Names, plan: Plan, processes: PartialState) -> None:
+        self.names, self.plan, self.processes = names, plan, processes
+        with processes.local_main_process_first():
+            self.subject = open_subject(names, plan, processes.device)
+        self.folder = Path(plan.output_dir).expanduser() if plan.output_dir else (names.set_dir or Path()) / "attack"
+        self.work = SavedWork(self.folder, processes)
+        self.subject.identity = self.work.agreed(lambda: self.subject.identity)
+        self.lineup = Lineup(self.subject, self.work)
+        self.defences = self.lineup.defences
+        self.jobs = list_jobs(plan, self.defences, self.subject.surrogate is not None)
+        self.examples = self.subject.examples()
+        self.precisions = {id(job): self._precision(job) for job in self.jobs if not job.obstacle}
+        self.pace = Pace(self.examples[0])
+
+    def run(self) -> None:
+        self._choose_images()
+        running = [job for job in self.jobs if not job.obstacle]
+        trials, count = range(self.plan.trials), len(self.labels)
+        missing = {
+            (id(job), trial): self.work.missing(self._files(job, trial), count) for job in running for trial in trials
+        }
+        own_images = {id(job): sum(len(self._own(missing[id(job), trial])) for trial in trials) for job in running}
+        seconds = sum(self._seconds_per_image(job) * own_images[id(job)] for job in running if own_images[id(job)])
+        log.info("This takes about %s, or less as images break. A rerun resumes it.", tqdm.format_interval(seconds))
+
+        report = Report(self.folder, self._empty_results()) if self.processes.is_main_process else None
+        total = sum(max(1, job.settings.budget) * own_images[id(job)] for job in running)
+        with progress_bar("attacking", total, "query", self.processes.is_main_process) as bar:
+            for job in self.jobs:
+                bar.set_description(f"{job.defence}, {job.settings.attack}, {job.settings.strategy}", refresh=False)
+                for trial in () if job.obstacle else trials:
+                    self._attack(job, trial, self._own(missing[id(job), trial]), bar)
+                if report:
+                    report.add(self._rows(job))
+        if report:
+            report.finish()
+
+    def _precision(self, job: Job) -> Precision:
+        settings, defence = job.settings, self.defences[job.defence]
+        wanted = resolve_precision(self.plan.precision, self.subject.device)
+        reading = (settings.repeats, settings.uses("denoise"), settings.uses("match"), settings.kind.sees == "nothing")
+        key = (self._identity(job.defence), *self.examples, wanted, reading, settings.denoise)
+        return self.work.remembered(
+            "precision", key, lambda: query_precision(defence, settings, wanted, *self.examples)
+        )
+
+    def _choose_images(self) -> None:
+        plan, subject = self.plan, self.subject
+        batches = Batches(subject.images, subject.preprocess, subject.device)
+        key = (list(map(self._identity, self.defences)), subject.images.fingerprint(), plan.seed, plan.draws)
+        wanted = plan.images or (USUAL_IMAGES if plan.attacks else self._suite_size(key))
+
+        def select() -> dict:
+            seed = derive_seed(plan.seed, "selection")
+            set_seed(seed % 2**32)
+            judges = {name: defence.variant(seed) for name, defence in self.defences.items()}
+            parts = batches.at(np.split(np.arange(len(batches)), range(SCAN_BATCH, len(batches), SCAN_BATCH)))
+            return vars(select_reliable(judges, parts, wanted, plan.clean_images, plan.draws))
+
+        self.wanted = wanted
+        self.chosen = Selection(**self.work.remembered("images", (*key, wanted, plan.clean_images), select))
+        ((self.images, self.labels),) = batches.at([np.array(self.chosen.positions)])
+        self.clean_name = f"clean_{digest(self.images, self.labels)}"
+        self.work.save_tensors(self.clean_name, {"images": self.images, "labels": self.labels})
+        log.info(
+            "Attacking %d %s images; %d unreliable ones were dropped",
+            len(self.labels),
+            plan.data.split,
+            self.chosen.dropped,
+        )
+
+    def _suite_size(self, key: tuple) -> int:
+        """Remembered, as another timing would choose other images, and a rerun could not resume."""
+
+        def size() -> int:
+            seconds = sum(self._seconds_per_image(job) for job in self.jobs if not job.obstacle) * self.plan.trials
+            return affordable_images(seconds / self.processes.num_processes, self.plan.minutes)
+
+        return self.work.remembered("size", (*key, self.jobs, self.plan.minutes, self.plan.trials), size)
+
+    def _seconds_per_image(self, job: Job) -> float:
+        return self.pace.seconds_per_image(self._contest(job, 0, 0), job.defence, self.precisions[id(job)])
+
+    def _own(self, images: list[int]) -> Tensor:
+        """This process's share."""
+        return torch.tensor(images, dtype=torch.long).tensor_split(self.processes.num_processes)[
+            self.processes.process_index
+        ]
+
+    def _attack(self, job: Job, trial: int, indices: Tensor, bar: tqdm) -> None:
+        files = self._files(job, trial)
+        batches = math.ceil(len(indices) / images_per_batch(self.plan, self.images))
+        for batch in indices.tensor_split(batches) if batches else ():
+            # Seeded by its place alone, so that a row does not depend on the rows before it.
+            defence, attack, scoring = (derive_seed(self.plan.seed, use, trial, int(batch[0])) for use in USES)
+            set_seed(defence % 2**32)  # for an outside model's own randomness
+            contest = self._contest(job, defence, scoring)
+            outcomes = attack_batch(contest, self.images[batch], self.labels[batch], attack, bar.update)
+            for name, outcome in zip(files, outcomes, strict=True):
+                self.work.save_batch(name, batch, outcome)
+            bar.update(0 if job.settings.budget else len(batch))
+        self.work.join(files, len(self.labels))
+
+    def _contest(self, job: Job, defence_seed: int, scoring_seed: int) -> Contest:
+        defence = self.defences[job.defence]
+        victim, judge = defence.variant(defence_seed, self.precisions[id(job)]), defence.variant(scoring_seed)
+        return Contest(victim, judge, job.settings, self.subject.surrogate, self._marks(job))
+
+    def _marks(self, job: Job) -> list[int]:
+        """The last few of 1, 3, 10, 30, ... below the budget."""
+        budget = job.settings.budget
+        marks = [mark for power in range(len(str(budget))) for mark in (10**power, 3 * 10**power) if mark < budget]
+        return marks[max(0, len(marks) - self.plan.curve_points) :]
+
+    def _identity(self, name: str) -> tuple:
+        return self.subject.identity, name, self.defences[name].settings()
+
+    def _files(self, job: Job, trial: int) -> list[str]:
+        """The name of each radius's outcome."""
+        settings = job.settings
+        decisive = settings.model_dump(exclude={"batch_size", "epsilon"})
+        key = digest(
+            self._identity(job.defence), self.clean_name, decisive, self.precisions[id(job)], self._marks(job), trial
+        )
+        prefix = f"{job.defence}_{settings.attack}_{settings.strategy}"
+        return [f"{prefix}_{radius:.4g}_{digest(key, radius)}" for radius in settings.epsilon]
+
+    def _rows(self, job: Job) -> list[Row]:
+        defence = self.defences[job.defence]
+        rows = [described_row(job, radius, defence, self.chosen) for radius in job.settings.epsilon]
+        if job.obstacle:
+            return rows
+        scoring = "exact" if defence.is_exact or not defence.is_random else f"{self.plan.draws} draws"
+        trials = zip(*(map(self.work.path, self._files(job, trial)) for trial in range(self.plan.trials)), strict=True)
+        return [
+            with_outcomes(
+                row, self.folder, paths, self._marks(job), scoring=scoring, query_precision=self.precisions[id(job)]
+            )
+            for row, paths in zip(rows, trials, strict=True)
+        ]
+
+    def _empty_results(self) -> Results:
+        notes = run_notes(self.plan, self.chosen, self.wanted, self.jobs, self.defences)
+        return Results(
+            set=str(self.names.set_dir or self.names.model),
+            plan=self.plan.model_dump(mode="json"),
+            image_positions=self.chosen.positions,
+            image_classes=[self.subject.classes[label] for label in self.labels.tolist()],
+            images_dropped=self.chosen.dropped,
+            clean_file=self.work.path(self.clean_name).relative_to(self.folder).as_posix(),
+            notes=[*notes, *self.lineup.notes, *self.subject.notes],
+            rows=[],
+        )

@@ -1,142 +1,125 @@
-"""Run one attack on one model, distrust what it returns, and score it."""
+"""Run one attack on one batch, distrust what it returns, and score it."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, get_args
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
+from clip_disco.answers import Model, reveal
 from clip_disco.attacks import ATTACKS
-from clip_disco.attacks.oracle import Model, Oracle
-from clip_disco.config.plan import AttackSettings
-from clip_disco.config.reading import validate
-from clip_disco.data.images import ROUNDING, check_pixels
-from clip_disco.defences.disco import Disco
+from clip_disco.attacks.draws import Draws
+from clip_disco.attacks.label_oracle import LabelOracle
+from clip_disco.attacks.norms import Ball, length
+from clip_disco.attacks.oracle import Oracle, Task
+from clip_disco.attacks.score_oracle import ScoreOracle
+from clip_disco.attacks.transfer import transfer
+from clip_disco.config.attack import AttackOptions, AttackSettings, uses_surrogate
+from clip_disco.defences.base import Defence
+from clip_disco.defences.foreign import Foreign
 from clip_disco.errors import DiscoError
-from clip_disco.evaluation.victims import CallableVictim, Output, SetVictim, Victim
-from clip_disco.intervals import accuracy_estimate
-from clip_disco.seeds import derive_seed
 
-log = logging.getLogger(__name__)
+CPU_VALUES_PER_BATCH = 16 * 3 * 224**2  # a CPU gains nothing from more, and work is saved batch by batch
+CURVE_SHARE_OF_DRAWS = 0.2
 
-PROBE_IMAGES = 8  # shown to a callable repeatedly, to learn whether it is random
+
+class NotDeterministic(DiscoError):
+    """A model that seemed deterministic has answered one image in two ways."""
 
 
 @dataclass(frozen=True)
-class AttackResult:
-    adversarial: Tensor  # [B, C, H, W]
-    queries: Tensor  # [B] spent by the attack
-    scores: Tensor  # [B] chance that a fresh answer to the adversarial image is right
-    clean_scores: Tensor  # [B] the same before the attack
+class Outcome:
+    """Of one attack at one radius, on the CPU. The first dimension of each tensor runs over the images."""
 
-    @property
-    def robust_accuracy(self) -> float:
-        return self.scores.mean().item()
+    adversarial: Tensor
+    queries: Tensor
+    scores: Tensor  # the chance that a fresh answer to the adversarial image is right
+    distances: Tensor  # of the adversarial image; for a label attack, of the closest wrong one in any radius
+    curve: Tensor  # [B, marks] the scores had the budget ended at each mark
 
-    @property
-    def clean_accuracy(self) -> float:
-        return self.clean_scores.mean().item()
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """95% for `robust_accuracy`."""
-        estimate = accuracy_estimate(self.scores)
-        return estimate.low, estimate.high
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
-@torch.no_grad()
-def evaluate(
-    model: Model,
-    images: Tensor,
-    labels: Tensor | Sequence[int],
-    *,
-    attack: str = "square-linf",
-    epsilon: float | str = 0.05,
-    queries: int = 1000,
-    draws: int = 50,
-    batch_size: int = 128,
-    seed: int = 0,
-    output: Output = "logits",
-    is_random: bool | None = None,
-    square: Mapping[str, Any] | None = None,
-) -> AttackResult:
-    """Attack any callable from [B, C, H, W] pixels in [0, 1] to scores. See docs/python-api.md.
+@dataclass(frozen=True)
+class Contest:
+    """`victim` answers the attack, and `judge` is the same defence in fp32 with draws of its own."""
 
-    Every image counts: one that the model already gets wrong scores 0.
-    """
-    options = {
-        "attack": attack,
-        "epsilon": epsilon,
-        "queries": queries,
-        "draws": draws,
-        "batch_size": batch_size,
-        "seed": seed,
-        "square": square or {},
-    }
-    settings = validate(AttackSettings, options)
-    if output not in get_args(Output):
-        raise DiscoError(f"output should be one of {get_args(Output)}, got {output!r}")
-    check_pixels(images)
-    images, labels = images.float().clamp(0, 1), torch.as_tensor(labels, device=images.device)
-    if not len(images) or labels.shape != images.shape[:1] or labels.is_floating_point():
-        raise DiscoError(
-            f"Expected at least one image, and one whole-number label for each; "
-            f"got {len(images)} images and {labels.dtype} labels of shape {list(labels.shape)}"
-        )
-    labels = labels.long()
-    victim: Victim
-    if isinstance(model, Disco):
-        device = model.particles.device
-        images, labels = images.to(device), labels.to(device)
-        victim = SetVictim(model, draws, derive_seed(seed, "scoring"))
-        victim.choose_precision(model.precision, images, labels)
-    else:
-        victim = CallableVictim(model, output, draws, images[: min(PROBE_IMAGES, batch_size)], is_random)
+    victim: Defence
+    judge: Defence
+    settings: AttackSettings
+    surrogate: Model | None = None
+    marks: Sequence[int] = ()
 
-    def run() -> AttackResult:
-        return run_attack(victim, images, labels, _score(victim, images, labels, settings.batch_size), settings)
 
-    result = run()
-    # A majority vote answers clean images alike, and shows that it is random only once an attack has stopped.
-    if not victim.is_random and (result.scores[result.queries < settings.queries] > 0).any():
-        log.warning("The model's answers vary on attacked images: attacking it afresh as a random model")
-        victim.is_random = True
-        result = run()
-    return result
+def why_not(settings: AttackSettings, defence: Defence, has_surrogate: bool) -> str | None:
+    """The reason that an attack does not apply, if there is one."""
+    if settings.kind.sees == "scores" and (settings.answer == "label" or not defence.gives_scores):
+        return "it needs scores, and the answers are labels"
+    if uses_surrogate(settings.attack, settings.strategy) and not has_surrogate:
+        return "it needs a surrogate"
+    return None
+
+
+def images_per_batch(options: AttackOptions, images: Tensor) -> int:
+    most = CPU_VALUES_PER_BATCH // images[0].numel() if images.device.type == "cpu" else options.batch_size
+    return max(1, min(options.batch_size, most))
 
 
 @torch.no_grad()
-def run_attack(
-    victim: Victim,
-    images: Tensor,
-    labels: Tensor,
-    clean_scores: Tensor,
-    settings: AttackSettings,
-    on_queries: Callable[[int], object] = lambda count: None,
-) -> AttackResult:
-    """`on_queries` hears of every query made or saved, so its counts add up to the whole budget."""
-    adversarial, spent = images.clone(), torch.zeros_like(labels)
-    generator = torch.Generator(images.device).manual_seed(derive_seed(settings.seed, "attack"))
-    # An image that is always misclassified needs no attack.
-    targets = (clean_scores > 0).nonzero().flatten().to(images.device)
-    for batch in targets.split(settings.batch_size) if len(targets) else ():
-        oracle = Oracle(victim.query, labels[batch], settings.queries, victim.is_random, on_queries)
-        returned = ATTACKS[settings.attack](oracle, images[batch], settings, generator)
-        _check_within_bounds(returned, images[batch], settings)
-        adversarial[batch], spent[batch] = returned, oracle.spent
-        on_queries(len(batch) * settings.queries - int(oracle.spent.sum()))
-    scores = _score(victim, adversarial, labels, settings.batch_size)
-    return AttackResult(adversarial, spent.cpu(), scores, clean_scores)
+def attack_batch(
+    contest: Contest, clean: Tensor, labels: Tensor, seed: int, on_queries: Callable[[int], object] = lambda count: None
+) -> list[Outcome]:
+    """One outcome for each radius. `on_queries` hears of every query made or saved: in all, the whole budget."""
+    settings, judge = contest.settings, contest.judge
+    marks = torch.tensor(contest.marks, dtype=torch.long, device=clean.device)[:, None]
+    curves = torch.full((len(settings.epsilon), len(clean), len(marks)), torch.nan, dtype=torch.float64)
+
+    def scored(indices: Tensor, draws: int) -> list[tuple[Tensor, Tensor]]:
+        results = oracle.results(indices)
+        for ball, images in zip(oracle.balls, results, strict=True):
+            _check_within_bounds(settings.attack, ball, clean[indices], images)
+        return [(images, judge.accuracy(images, labels[indices], draws)) for images in results]
+
+    def before_charge(spent: Tensor) -> None:
+        on_queries(int((spent - oracle.spent).sum()))
+        if len(marks) and (passing := (oracle.spent <= marks) & (spent > marks)).any():
+            for mark in passing.any(1).nonzero().flatten().tolist():
+                indices = passing[mark].nonzero().flatten()
+                found = scored(indices, math.ceil(CURVE_SHARE_OF_DRAWS * settings.draws))
+                curves[:, indices.cpu(), mark] = torch.stack([scores for _, scores in found])
+
+    sees_labels = settings.kind.sees == "labels"
+
+    def answers(queries: Tensor, repeats: int) -> Tensor:
+        return reveal(contest.victim.answers(queries, repeats), "label" if sees_labels else settings.answer)
+
+    task = Task(clean, labels, contest.victim.is_random, contest.surrogate)
+    oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(answers, task, settings, before_charge)
+    draws = Draws(seed, clean.device)
+    if isinstance(oracle, ScoreOracle) and settings.uses("transfer-start"):
+        transfer(oracle, settings, draws)
+        oracle.move(oracle.everyone, oracle.best.clone())
+    ATTACKS[settings.attack](oracle, settings, draws)
+    on_queries(len(clean) * settings.budget - int(oracle.spent.sum()))
+
+    outcomes = []
+    finals = zip(scored(oracle.everyone, settings.draws), oracle.spent_for_each_ball(), curves, strict=True)
+    for (images, scores), spent, curve in finals:
+        if isinstance(judge, Foreign) and not judge.is_random and _contradicts(oracle, scores):
+            raise NotDeterministic("The model's answers vary on attacked images. Set model.is_random=true.")
+        distances = oracle.distances if isinstance(oracle, LabelOracle) else length(settings.kind.norm, images - clean)
+        curve = torch.where(curve.isnan(), scores[:, None], curve)
+        outcomes.append(Outcome(images.cpu(), spent.cpu(), scores, distances.cpu(), curve))
+    return outcomes
 
 
-def _score(victim: Victim, images: Tensor, labels: Tensor, batch_size: int) -> Tensor:
-    batches = zip(images.split(batch_size), labels.split(batch_size), strict=True)
-    return torch.cat([victim.accuracy(*batch) for batch in batches])
+def _contradicts(oracle: Oracle, scores: Tensor) -> bool:
+    """A majority vote answers clean images alike, and shows that it is random only once an attack has stopped."""
+    return bool((scores[oracle.is_broken().cpu()] > 0).any() or ((scores > 0) & (scores < 1)).any())
 
 
-def _check_within_bounds(returned: Tensor, images: Tensor, settings: AttackSettings) -> None:
-    in_range = returned.shape == images.shape and ((returned >= 0) & (returned <= 1)).all()
-    if not in_range or (returned - images).abs().max() > settings.epsilon + ROUNDING:
-        raise RuntimeError(f"{settings.attack} returned an image outside [0, 1] or further than {settings.epsilon}")
+def _check_within_bounds(attack: str, ball: Ball, clean: Tensor, images: Tensor) -> None:
+    if not (images.shape == clean.shape and ((images >= 0) & (images <= 1)).all() and ball.holds(clean, images).all()):
+        raise RuntimeError(f"{attack} returned an image outside [0, 1] or further than {ball.radius} in {ball.norm}")

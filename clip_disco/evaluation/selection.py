@@ -6,40 +6,69 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from clip_disco.defences.base import Defence
+from clip_disco.defences.routed import Routed
 from clip_disco.errors import DiscoError
-from clip_disco.evaluation.victims import SetVictim
+from clip_disco.particles.base import Particles, everyone
+from clip_disco.routing import SubsetRouter
+from clip_disco.terminal import progress_bar
+
+CLEAN_DRAWS = 4  # for each image's share in a clean accuracy, where every draw costs a pass
 
 
 @dataclass(frozen=True)
 class Selection:
-    images: Tensor
-    labels: Tensor
     positions: list[int]  # in the held-out images
     dropped: int  # unreliable images passed over on the way
-    clean_scores: Mapping[str, Tensor]  # for each defence, on all the images that were scanned
+    clean_scores: dict[str, list[float]]  # for each defence, on all the images that were scanned
 
 
 @torch.no_grad()
 def select_reliable(
-    victims: Mapping[str, SetVictim], batches: Iterable[tuple[Tensor, Tensor]], wanted: int
+    judges: Mapping[str, Defence], batches: Iterable[tuple[Tensor, Tensor]], wanted: int, least_scanned: int, draws: int
 ) -> Selection:
-    found: list[tuple[Tensor, Tensor, Tensor]] = []
-    scores: dict[str, list[Tensor]] = {name: [] for name in victims}
-    sets = {victim.model.particles for victim in victims.values()}  # defences that share particles share one pass
-    scanned = kept = 0
-    for images, labels in batches:
-        logits = {particles: particles.all_logits(images) for particles in sets}
-        for name, victim in victims.items():
-            scores[name].append(victim.accuracy_from(logits[victim.model.particles], labels))
-        reliable = torch.stack([batch[-1] == 1 for batch in scores.values()]).all(0)
-        chosen = reliable.nonzero().flatten()[: wanted - kept]
-        found.append((images[chosen], labels[chosen], chosen + scanned))
-        scanned, kept = scanned + len(images), kept + len(chosen)
-        if kept == wanted:
-            break
-    if not kept:
+    positions: list[int] = []
+    scores: dict[str, list[float]] = {name: [] for name in judges}
+    sampled = [judge for judge in judges.values() if judge.is_random and not _scored_from_logits(judge)]
+    scanned = 0
+    with progress_bar("choosing images", wanted, "image", leave=False) as bar:
+        for images, labels in batches:
+            found = _clean_scores(judges, images, labels, draws)
+            for name, values in found.items():
+                scores[name] += values.tolist()
+            candidates = (torch.stack(list(found.values())) == 1).all(0).nonzero().flatten()
+            while len(candidates) and (needed := wanted - len(positions)):
+                passing, candidates = candidates[:needed], candidates[needed:]
+                for judge in sampled:
+                    if len(passing):
+                        passing = passing[judge.accuracy(images[passing], labels[passing], draws) == 1]
+                positions += (passing + scanned).tolist()
+                bar.update(len(passing))
+            scanned += len(images)
+            if len(positions) == wanted and scanned >= least_scanned:
+                break
+    if not positions:
         raise DiscoError(f"None of the {scanned} images is classified correctly by every defence on every draw")
-    images, labels, positions = map(torch.cat, zip(*found, strict=True))
-    passed = int(positions[-1]) + 1 if kept == wanted else scanned
-    clean_scores = {name: torch.cat(batches) for name, batches in scores.items()}
-    return Selection(images, labels, positions.tolist(), passed - kept, clean_scores)
+    passed = positions[-1] + 1 if len(positions) == wanted else scanned
+    return Selection(positions, passed - len(positions), scores)
+
+
+def _scored_from_logits(judge: Defence) -> bool:
+    return isinstance(judge, Routed) and isinstance(judge.routes, SubsetRouter)
+
+
+def _clean_scores(judges: Mapping[str, Defence], images: Tensor, labels: Tensor, draws: int) -> dict[str, Tensor]:
+    """Defences that average the same particles share one pass."""
+    sharing = {
+        name: judge for name, judge in judges.items() if isinstance(judge, Routed) and _scored_from_logits(judge)
+    }
+    needed: dict[Particles, int] = {}
+    for judge in sharing.values():
+        needed[judge.particles] = max(needed.get(judge.particles, 0), judge.routes.particles)
+    logits = {particles: particles(images, everyone(count, len(images))) for particles, count in needed.items()}
+    return {
+        name: sharing[name].accuracy(images, labels, draws, logits[sharing[name].particles])
+        if name in sharing
+        else judge.accuracy(images, labels, min(draws, CLEAN_DRAWS))
+        for name, judge in judges.items()
+    }

@@ -32,9 +32,10 @@ def decision_regions(model: Disco, images: LabelledImages, position: int, steps:
     names = [f"Particle {index}" for index in range(min(SHOWN_PARTICLES, model.particles.count))]
     lines = []
     for y in axis:
-        logits = model.particle_logits((row + y * (along_y - centre)).clamp(0, 1)).cpu()
-        shown = [*logits[: len(names)], logits.mean(0), model.router.answer_from(logits)]
-        lines.append(torch.stack(shown).argmax(-1))
+        line = model.checked((row + y * (along_y - centre)).clamp(0, 1))
+        logits = model.particle_logits(line)
+        routed = model.router.answers(model.particles, line, 1, "fp32", logits)[0]
+        lines.append(torch.stack([*logits[: len(names)], logits.mean(0), routed]).argmax(-1).cpu())
     names += ["All particles", f"Disco, {model.router}"]
     return Regions(images.labels[positions].tolist(), dict(zip(names, torch.stack(lines, dim=1), strict=True)))
 

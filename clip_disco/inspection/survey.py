@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from clip_disco.answers import is_correct
+from clip_disco.calibration import draws_for
 from clip_disco.data.batches import Batches
 from clip_disco.defences.disco import Disco
 from clip_disco.diversity import divergence_from_ensemble, pairwise_divergence
@@ -47,17 +48,20 @@ class Survey:
 def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
     count = model.particles.count
     routers = [SubsetRouter(count, size, model.router.replacement, seed) for size in range(1, count + 1)]
+    # A subset's draws cost no pass.
+    own_draws = draws if isinstance(model.router, SubsetRouter) else min(draws, draws_for(len(batches)))
     routed, ensemble, particles, subsets = [], [], [], []
     confusion: Counter[tuple[int, int]] = Counter()
     from_ensemble, pairwise = torch.zeros(count), torch.zeros(count, count)
     with progress_bar("inspecting", len(batches), "image", leave=False) as bar:
         for images, labels in batches:
-            logits, labels = model.particle_logits(images).cpu(), labels.cpu()
-            routed.append(model.router.expected_accuracy(logits, labels, draws))
+            logits = model.particle_logits(images)
+            routed.append(model.router.accuracy(model.particles, images, labels, own_draws, "fp32", logits))
+            answers = model.router.answers(model.particles, images, 1, "fp32", logits)[0].argmax(-1)
+            logits, labels = logits.cpu(), labels.cpu()
             ensemble.append(is_correct(logits.mean(0), labels))
             particles.append(is_correct(logits, labels))
             subsets.append(torch.stack([router.expected_accuracy(logits, labels, draws) for router in routers]))
-            answers = model.router.answer_from(logits).argmax(-1)
             confusion.update(zip(labels.tolist(), answers.tolist(), strict=True))
             from_ensemble += divergence_from_ensemble(logits).sum(1)
             pairwise += pairwise_divergence(logits)

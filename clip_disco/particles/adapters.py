@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from clip_disco.answers import Model
 from clip_disco.config.recipe import AdapterModel, Precision
 from clip_disco.particles.backbone import Backbone
-from clip_disco.particles.base import Particles, Tap
+from clip_disco.particles.base import NO_TAPS, Particles, Taps
+from clip_disco.particles.gates import Gates, fixed_gates
 from clip_disco.particles.head import Head
 from clip_disco.particles.lora import StackedLora
 from clip_disco.particles.tower import Route, Tower
@@ -44,15 +46,24 @@ class AdapterParticles(Particles):
         if precision == "bf16" and self.bf16_tower is None:
             self.bf16_tower = self.tower.in_bf16()
 
-    def member_logits(self, images: Tensor, members: Tensor, tap: Tap | None) -> Tensor:
-        return self.blend_logits(images, F.one_hot(members, self.count).float(), tap)
+    def member_logits(self, images: Tensor, members: Tensor, taps: Taps) -> Tensor:
+        return self.gated_logits(images, fixed_gates(F.one_hot(members, self.count).float()), taps)
 
-    def blend_logits(self, images: Tensor, coefficients: Tensor, tap: Tap | None = None) -> Tensor:
-        """[N, B, classes] logits, with the adapters of each row weighted by [N, B, K] `coefficients`."""
-        adapters = {int(block): layers for block, layers in self.adapters.items()}
+    def gated_logits(self, images: Tensor, gates: Gates, taps: Taps = NO_TAPS) -> Tensor:
+        return self._logits(images, Route({int(block): layers for block, layers in self.adapters.items()}, gates, taps))
+
+    def public_model(self, precision: Precision) -> Model:
+        """The backbone without adapters. The head is the zero-shot one, or a trained one given away."""
+
+        def logits(images: Tensor) -> Tensor:
+            return self._logits(images, Route({}, fixed_gates(images.new_zeros(1, len(images), 0))))
+
+        self.prepare(precision)
+        return lambda images: self.in_passes(logits, images, 1, precision)[0]
+
+    def _logits(self, images: Tensor, route: Route) -> Tensor:
         rounded = self.bf16_tower if torch.is_autocast_enabled(images.device.type) else None
-        normalised = (images - self.mean) / self.std
-        return self.head((rounded or self.tower)(normalised, Route(adapters, coefficients, tap)))
+        return self.head((rounded or self.tower)((images - self.mean) / self.std, route))
 
     def images_per_pass(self, members: int) -> int:
         return max(1, ROWS_PER_PASS["cpu" if self.device.type == "cpu" else "accelerator"] // members)

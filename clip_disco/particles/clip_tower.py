@@ -32,9 +32,7 @@ class ClipTower(Tower):
         tokens = self._embed(normalised)[None]
         for index in range(len(self.blocks)):
             last = index == len(self.blocks) - 1
-            if last and route.tap:
-                tokens = route.tap(route.spread(tokens))
-            tokens = self._block(index, tokens, route, class_token_only=last and pools_class_token)
+            tokens = self._block(index, route.enter(tokens, last), route, class_token_only=last and pools_class_token)
         pooled, _ = visual._pool(tokens.flatten(0, 1))
         embeddings = pooled if visual.proj is None else pooled @ visual.proj
         return route.spread(embeddings.unflatten(0, tokens.shape[:2]))

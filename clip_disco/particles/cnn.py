@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from clip_disco.config.recipe import CnnModel
 from clip_disco.data.images import Preprocess
-from clip_disco.particles.base import Particles, Tap
+from clip_disco.particles.base import Particles, Taps
 from clip_disco.particles.networks import build_network
 
 PIXELS_PER_PASS = {"cpu": 2**17, "accelerator": 2**22}  # for one network
@@ -20,12 +20,12 @@ class CnnParticles(Particles):
         self.networks = nn.ModuleList(build_network(model, len(classes)) for _ in range(self.count))
         self.networks.to(memory_format=torch.channels_last)
 
-    def member_logits(self, images: Tensor, members: Tensor, tap: Tap | None) -> Tensor:
+    def member_logits(self, images: Tensor, members: Tensor, taps: Taps) -> Tensor:
         """Rows are grouped by particle, so each network runs once, on the images that drew it."""
         centred = (2 * images - 1).contiguous(memory_format=torch.channels_last)
         order = members.flatten().argsort(stable=True)
         groups = (order % len(images)).split(members.flatten().bincount(minlength=self.count).tolist())
-        logits = [net(centred[rows], tap) for net, rows in zip(self.networks, groups, strict=True) if len(rows)]
+        logits = [net(centred[rows], taps) for net, rows in zip(self.networks, groups, strict=True) if len(rows)]
         return torch.cat(logits)[order.argsort()].unflatten(0, members.shape)
 
     def images_per_pass(self, members: int) -> int:

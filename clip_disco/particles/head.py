@@ -13,6 +13,7 @@ from clip_disco.data.batches import Batches
 from clip_disco.errors import DiscoError
 from clip_disco.particles.backbone import Backbone
 from clip_disco.particles.base import fp32_linear
+from clip_disco.particles.gates import fixed_gates
 from clip_disco.particles.tower import Route
 
 PROMPTS_PER_PASS = 256
@@ -68,7 +69,7 @@ def class_mean_head(backbone: Backbone, examples: Batches, classes: int) -> Head
     mean, std = list(backbone.identity.mean), list(backbone.identity.std)
     sums = torch.zeros((), device=examples.device)
     for images, labels in examples:
-        no_adapters = Route({}, images.new_zeros(1, len(images), 0))
+        no_adapters = Route({}, fixed_gates(images.new_zeros(1, len(images), 0)))
         embeddings = F.normalize(tower(normalize(images, mean, std), no_adapters)[0], dim=-1)
         sums = sums + F.one_hot(labels, classes).T.float() @ embeddings
     # CLIP's scale of 100, split in two so that the adapters' learning rate also suits the head.

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from clip_disco.particles.gates import Gates
+
 
 class StackedLora(nn.Module):
     """Particle k adds `scale * B_k A_k` to the layer's weight, with A and B drawn and shaped as in PEFT."""
@@ -16,15 +18,14 @@ class StackedLora(nn.Module):
         self.lora_A = nn.Parameter(torch.empty(particles, rank, inputs).uniform_(-bound, bound))
         self.lora_B = nn.Parameter(torch.zeros(particles, outputs, rank))
 
-    def forward(self, inputs: Tensor, outputs: Tensor, coefficients: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, outputs: Tensor, gates: Gates) -> Tensor:
         """Add the adapters' blend to the frozen layer's `outputs`, which this may overwrite.
 
-        `coefficients` is [N, B, K]: one-hot rows pick a particle. `inputs` and `outputs` are
-        [N, B, tokens, width], or [1, B, tokens, width] while the N routes still agree.
+        `inputs` and `outputs` are [N, B, tokens, width], or [1, B, tokens, width] while the N routes still agree.
         """
         down, up = self._stacked(outputs.dtype)
-        gates = (coefficients * self.scale).repeat_interleave(self.lora_A.shape[1], dim=-1)
-        middle = (inputs @ down.T) * gates[:, :, None].to(outputs.dtype)
+        weights = gates.weights(inputs.shape[2], self.lora_A.shape[1]) * self.scale
+        middle = (inputs @ down.T) * weights.to(outputs.dtype)
         shape = (*middle.shape[:-1], outputs.shape[-1])
         rows = outputs.expand(shape).reshape(-1, shape[-1])
         # In place, a view would make autograd copy the whole gradient.

@@ -1,11 +1,12 @@
 """The paper's three small networks."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from torch import Tensor, nn
 
 from clip_disco.config.recipe import CnnModel
-from clip_disco.particles.base import Tap, fp32_linear
+from clip_disco.particles.base import NO_TAPS, Tap, Taps, fp32_linear
 
 
 class SmallNetwork(nn.Module):
@@ -15,12 +16,23 @@ class SmallNetwork(nn.Module):
         super().__init__()
         self.early, self.late = nn.Sequential(*early), nn.Sequential(*late)
         self.classifier = nn.Linear(width, classes)
+        blocks = [layer for layer in early + late if isinstance(layer, ResidualBlock)]  # two to a stage
+        self.stage_starts: Sequence[nn.Module] = blocks[::2] or [
+            layer for layer in early + late if isinstance(layer, nn.Conv2d)
+        ]
 
-    def forward(self, images: Tensor, tap: Tap | None = None) -> Tensor:
-        features = self.early(images)
-        if tap:
-            features = tap(features[None])[0]
-        return fp32_linear(self.late(features), self.classifier.weight, self.classifier.bias)
+    def forward(self, images: Tensor, taps: Taps = NO_TAPS) -> Tensor:
+        features = self._run(self.early, images, taps.every_stage)
+        if taps.last_stage:
+            features = taps.last_stage(features[None])[0]
+        return fp32_linear(
+            self._run(self.late, features, taps.every_stage), self.classifier.weight, self.classifier.bias
+        )
+
+    def _run(self, layers: nn.Sequential, features: Tensor, tap: Tap | None) -> Tensor:
+        for layer in layers:
+            features = layer(tap(features) if tap and layer in self.stage_starts else features)
+        return features
 
 
 class ResidualBlock(nn.Module):

@@ -64,19 +64,17 @@ class TimmTower(Tower):
         return {name: (layer(at).in_features, layer(at).out_features) for name, at in self.paths[target].items()}
 
     def forward(self, normalised: Tensor, route: Route) -> Tensor:
-        bound = {
-            f"trunk.blocks.{index}": Function(partial(self._block, index, route))
-            for index in {*route.adapters, len(self.blocks) - 1}
-        }
+        depth = len(self.blocks)
+        rewritten = range(depth) if route.taps.every_stage else {*route.adapters, depth - 1}
+        bound = {f"trunk.blocks.{index}": Function(partial(self._block, index, route)) for index in rewritten}
         embeddings = _with_modules(self.visual, bound)(normalised)
         pooled = embeddings["pooled"] if isinstance(embeddings, dict) else embeddings
         return pooled.unflatten(0, (-1, len(normalised)))
 
     def _block(self, index: int, route: Route, tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        routes_and_images = route.coefficients.shape[:2]
+        routes_and_images = (route.gates.routes, route.gates.images)
         tokens = route.spread(tokens.unflatten(0, (-1, routes_and_images[1])))
-        if route.tap and index == len(self.blocks) - 1:
-            tokens = route.tap(tokens)
+        tokens = route.enter(tokens, index == len(self.blocks) - 1)
         block = self.blocks[index]
 
         def adapted(names: tuple[str, ...], layer: nn.Linear, rows: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from clip_disco.particles.base import Tap
+from clip_disco.particles.base import NO_TAPS, Taps
+from clip_disco.particles.gates import Gates
 
 ATTENTION_INPUTS = ("q", "k", "v")
 CONVOLUTION_ROWS = 600  # in bf16, a convolution over fewer rows does not repay reordering its weights
@@ -18,23 +19,31 @@ CONVOLUTION_ROWS = 600  # in bf16, a convolution over fewer rows does not repay 
 
 @dataclass(frozen=True)
 class Route:
-    """The adapters of one pass, keyed by block and then by layer, and their [N, B, K] coefficients."""
+    """The adapters of one pass, keyed by block and then by layer, and their gates."""
 
     adapters: Mapping[int, Any]
-    coefficients: Tensor
-    tap: Tap | None = None  # sees the tokens that enter the last block
+    gates: Gates
+    taps: Taps = NO_TAPS
 
     def adapt(self, block: int, layer: str, inputs: Tensor, outputs: Tensor) -> Tensor:
         if not self.adapts(block, layer):
             return outputs
-        return self.adapters[block][layer](inputs, outputs, self.coefficients)
+        return self.adapters[block][layer](inputs, outputs, self.gates)
 
     def adapts(self, block: int, layer: str) -> bool:
         return layer in self.adapters.get(block, ())
 
+    def enter(self, tokens: Tensor, is_last: bool) -> Tensor:
+        """The [1 or N, B, ...] tokens that enter a block, as the taps leave them."""
+        if self.taps.every_stage:
+            tokens = self.taps.every_stage(self.spread(tokens))
+        if is_last and self.taps.last_stage:
+            tokens = self.taps.last_stage(self.spread(tokens))
+        return tokens
+
     def spread(self, tokens: Tensor) -> Tensor:
         """[1 or N, B, ...] -> [N, B, ...]."""
-        return tokens.expand(len(self.coefficients), *tokens.shape[1:])
+        return tokens.expand(self.gates.routes, *tokens.shape[1:])
 
 
 class Tower(nn.Module, ABC):

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from clip_disco import store
-from clip_disco.config.recipe import AdapterModel, Recipe
+from clip_disco.config.recipe import AdapterModel, Precision, Recipe
 from clip_disco.data.batches import Batches
 from clip_disco.data.roles import Roles, assign_roles, source_digest
 from clip_disco.data.sources import Source, open_source
@@ -21,10 +21,11 @@ from clip_disco.errors import DiscoError
 from clip_disco.files import set_aside
 from clip_disco.hardware import resolve_precision, share_cores
 from clip_disco.intervals import accuracy_estimate, paired_difference
-from clip_disco.routing import SubsetRouter
+from clip_disco.routing import router_for
 from clip_disco.terminal import print_table
 from clip_disco.training.loop import train
 from clip_disco.training.measure import HeldOut, Scores
+from clip_disco.training.spread import calibrate_spread
 from clip_disco.training.start import checked, new_particles
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ def finetune(recipe: Recipe) -> None:
     )
     record = MetricsLog(folder / store.METRICS, accelerator.is_main_process)
     kept_step = train(particles, data, validation, recipe, precision, accelerator, record)
+    if recipe.router.policy == "gated" and recipe.router.spread is None and particles.count > 1:
+        recipe = _with_spread(recipe, validation, precision, record)
     if accelerator.is_main_process:
         store.save_set(folder, particles, recipe, digest)
     chosen_by = "validation" if validation.size else "last step"
@@ -92,7 +95,7 @@ def finetune(recipe: Recipe) -> None:
 
     if test.size:
         particles.load_own_state(store.stored_state(particles, recipe))  # report on the weights as rounded
-        _report_test(test.score("fp32"), untrained, recipe, record)
+        _report_test(test.score(recipe.router, "fp32"), untrained, recipe, record)
     accelerator.end_training()
 
 
@@ -122,10 +125,21 @@ def _limited_roles(source: Source, recipe: Recipe) -> Roles:
     return roles
 
 
+def _with_spread(recipe: Recipe, validation: HeldOut, precision: Precision, record: MetricsLog) -> Recipe:
+    if not validation.size:
+        log.warning("router.spread stays 0, as only validation images can calibrate it. This weakens the defence.")
+        return recipe
+    log.info("Calibrating router.spread on %d validation images", validation.size)
+    found = calibrate_spread(validation, recipe, precision)
+    record({"event": "calibrated", "spread": found.level, "drop": found.drop})
+    log.info("router.spread is %.3g, for %.2f points of validation accuracy", found.level, 100 * found.drop)
+    return recipe.model_copy(update={"router": recipe.router.model_copy(update={"spread": found.level})})
+
+
 def _report_test(scores: Scores, untrained: Tensor | None, recipe: Recipe, record: MetricsLog) -> None:
     accuracy = accuracy_estimate(scores.routed)
     entry: dict[str, Any] = {"event": "test", **scores.summary(), "interval": [accuracy.low, accuracy.high]}
-    router = SubsetRouter.from_settings(recipe.router, recipe.model.particles)
+    router = router_for(recipe.router, recipe.model.particles)
     lines = {f"Disco, {router}": accuracy, "All particles": accuracy_estimate(scores.ensemble)}
     if untrained is not None and isinstance(recipe.model, AdapterModel):
         name = "class means" if recipe.model.head.trainable else "zero-shot"

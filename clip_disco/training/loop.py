@@ -17,8 +17,8 @@ from clip_disco.errors import DiscoError
 from clip_disco.particles.base import Particles
 from clip_disco.terminal import progress_bar
 from clip_disco.training.measure import HeldOut
-from clip_disco.training.objectives import Objective
 from clip_disco.training.schedule import Schedule
+from clip_disco.training.step_loss import PartDraws, StepLoss
 from clip_disco.training.svgd import apply_svgd
 
 
@@ -35,7 +35,7 @@ def train(
     settings = recipe.train
     schedule = Schedule(recipe, data.images.labels, accelerator.process_index, accelerator.num_processes)
     objective, optimiser = accelerator.prepare(
-        Objective(particles, settings, precision), _optimiser(particles, settings.weight_decay)
+        StepLoss(particles, recipe, precision), _optimiser(particles, settings.weight_decay)
     )
     batches, parts = data.at(schedule.positions()), schedule.own_parts()
     best_accuracy, best_step = -1.0, schedule.steps
@@ -49,9 +49,9 @@ def train(
                 images, labels = next(batches)
                 with nullcontext() if part is parts[-1] else accelerator.no_sync(objective):
                     images = augment(images, noise[part], recipe.data.augment)
-                    # Weighted by size, so that uneven parts still average to the global batch's loss.
-                    share = len(part) * accelerator.num_processes / settings.batch_size
-                    loss = objective(images, labels, schedule.sampled_particle(step)) * share
+                    draws = PartDraws(schedule.generator(step, images.device), settings.batch_size, part)
+                    # Gradients are averaged over the processes, and the parts' losses must add up.
+                    loss = objective(images, labels, schedule.sampled_particle(step), draws) * accelerator.num_processes
                     accelerator.backward(loss)
                 step_loss += loss.detach()
             mean_loss = accelerator.reduce(step_loss, "mean").item()
@@ -74,7 +74,7 @@ def train(
                 continue
             _share_buffers(particles, accelerator)
             if validation.size:
-                scores = validation.score(precision)
+                scores = validation.score(recipe.router, precision)
                 record({"event": "validation", "step": step, **scores.summary()})
                 if (accuracy := scores.routed.mean().item()) >= best_accuracy:
                     best_accuracy, best_step = accuracy, step

@@ -9,14 +9,17 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from clip_disco.answers import is_correct
-from clip_disco.config.recipe import Precision, Recipe
+from clip_disco.calibration import draws_for
+from clip_disco.config.recipe import Precision, Recipe, RouterSettings
 from clip_disco.data.batches import Batches
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.diversity import divergence_from_ensemble
 from clip_disco.particles.base import Particles, everyone
-from clip_disco.routing import SubsetRouter
+from clip_disco.routing import router_for
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
+
+SUBSET_DRAWS = 1000  # they cost no pass
 
 
 @dataclass(frozen=True)
@@ -60,20 +63,20 @@ class HeldOut:
             keep=role == "validation",
         )
 
-    def score(self, precision: Precision) -> Scores:
-        seed = derive_seed(self.recipe.seed, self.role)
-        router = SubsetRouter.from_settings(self.recipe.router, self.particles.count, seed)
+    def score(self, routing: RouterSettings, precision: Precision) -> Scores:
+        router = router_for(routing, self.particles.count, derive_seed(self.recipe.seed, self.role))
+        draws = SUBSET_DRAWS if routing.policy == "subset" else draws_for(self.size)
 
         def score_batch(images: Tensor, labels: Tensor) -> list[Tensor]:
             logits = self.particles.all_logits(images, precision)
             return [
-                router.expected_accuracy(logits, labels),
+                router.accuracy(self.particles, images, labels, draws, precision, logits),
                 is_correct(logits.mean(0), labels),
                 is_correct(logits, labels),
                 divergence_from_ensemble(logits).mean(0),
             ]
 
-        return Scores(*self._gather(score_batch))
+        return Scores(*self.gather(score_batch))
 
     def score_untrained(self) -> Tensor:
         """Before the first step all adapters answer alike, so one pass gives the zero-shot score."""
@@ -81,10 +84,10 @@ class HeldOut:
         def score_batch(images: Tensor, labels: Tensor) -> list[Tensor]:
             return [is_correct(self.particles(images, everyone(1, len(images)))[0], labels)]
 
-        return self._gather(score_batch)[0]
+        return self.gather(score_batch)[0]
 
     @torch.no_grad()
-    def _gather(self, score_batch: Callable[[Tensor, Tensor], list[Tensor]]) -> list[Tensor]:
+    def gather(self, score_batch: Callable[[Tensor, Tensor], list[Tensor]]) -> list[Tensor]:
         self.particles.eval()
         rows = []
         with progress_bar(self.role, len(self.batches), "image", self.shows_progress, leave=False) as bar:

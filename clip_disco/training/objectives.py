@@ -10,14 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from clip_disco.config.recipe import Precision, TrainSettings
-from clip_disco.particles.base import Particles
+from clip_disco.particles.base import Particles, Taps
 
 TINY = 1e-12
 ADP_RIDGE = 1e-6
 
 
 class Objective(nn.Module):
-    """Particles and their loss as one module, so that distributed training sees a single forward pass."""
+    """The loss of the particles, each run alone."""
 
     def __init__(self, particles: Particles, settings: TrainSettings, precision: Precision) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Objective(nn.Module):
 
         # DivReg differentiates twice, which the fused attention kernels cannot.
         with sdpa_kernel(SDPBackend.MATH) if self.name == "divreg" else nullcontext():
-            logits = self.particles.all_logits(images, self.precision, record if self.name == "divreg" else None)
+            logits = self.particles.all_logits(images, self.precision, Taps(record if self.name == "divreg" else None))
         each = particle_losses(logits, labels)
         match self.name:
             case "svgd+":

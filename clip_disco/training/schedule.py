@@ -42,7 +42,10 @@ class Schedule:
 
     def validates_after(self, step: int) -> bool:
         """`step` counts from 1. By default, once an epoch, and at most 20 times in a run."""
-        every = self.recipe.train.validate_every or math.ceil(max(self.steps_per_epoch, self.steps / 20))
+        train = self.recipe.train
+        # Clean accuracy would pick the least hardened step of a run on transferred images.
+        usual = self.steps if train.transfer.share else math.ceil(max(self.steps_per_epoch, self.steps / 20))
+        every = train.validate_every or usual
         return step % every == 0 or step == self.steps
 
     def learning_rate(self, step: int) -> float:
@@ -72,6 +75,10 @@ class Schedule:
     def augmentation_noise(self, step: int) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "augment", step))
         return torch.rand(self.recipe.train.batch_size, NOISE_VALUES, generator=generator)
+
+    def generator(self, step: int, device: torch.device) -> torch.Generator:
+        """For the step's gates and the starts of its transfer attack."""
+        return torch.Generator(device).manual_seed(derive_seed(self.recipe.seed, "routes", step))
 
     def sampled_particle(self, step: int) -> int:
         return derive_seed(self.recipe.seed, "sampled particle", step) % self.recipe.model.particles

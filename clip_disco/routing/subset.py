@@ -1,8 +1,5 @@
-"""Draw a route for each image, and work out how often the drawn routes answer correctly."""
+"""The paper's router: the mean logits of a random subset of whole particles."""
 
-import math
-import os
-import random
 from functools import lru_cache
 from itertools import chain, combinations, combinations_with_replacement
 
@@ -12,41 +9,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clip_disco.answers import is_correct
-from clip_disco.config.recipe import RouterSettings
+from clip_disco.config.recipe import Precision
+from clip_disco.particles.base import Particles, everyone
+from clip_disco.routing.base import Router
 
 MAX_LISTED_MEMBERS = 4_000_000  # subsets times their size; the paper's 5 of 40 has 3.3 million
 SUMS_PER_PASS = 2**22
 
 
-class SubsetRouter:
-    """A fresh `size` of the first `particles` particles for each image."""
-
+class SubsetRouter(Router):
     def __init__(self, particles: int, size: int, replacement: bool = False, seed: int | None = None) -> None:
-        self.particles, self.size, self.replacement = particles, size, replacement
-        # Without a seed every draw comes from the operating system, so earlier routes cannot predict it.
-        self._seeded = None if seed is None else random.Random(seed)
-
-    @classmethod
-    def from_settings(cls, settings: RouterSettings, particles: int, seed: int | None = None) -> "SubsetRouter":
-        if particles == 1:
-            return cls(1, 1)
-        settings.check_fits(particles)
-        return cls(particles, settings.size, settings.replacement, seed)
-
-    def reseeded(self, seed: int) -> "SubsetRouter":
-        return SubsetRouter(self.particles, self.size, self.replacement, seed)
-
-    def __str__(self) -> str:
-        return f"{self.size} of {self.particles}" + (" with replacement" if self.replacement else "")
-
-    @property
-    def subsets(self) -> int:
-        """How many different answers an image can get."""
-        return math.comb(self.particles + (self.size - 1) * self.replacement, self.size)
-
-    @property
-    def is_listable(self) -> bool:
-        return self.subsets * self.size <= MAX_LISTED_MEMBERS
+        super().__init__(particles, size, replacement, seed)
+        self.is_listable = self.subsets * size <= MAX_LISTED_MEMBERS
 
     def draw(self, images: int) -> Tensor:
         """[size, images] particle indices."""
@@ -57,13 +31,30 @@ class SubsetRouter:
         # Sorted, so that one subset always sums in one order and gives one answer.
         return torch.from_numpy(np.sort(members, axis=1).astype(np.int64)).T
 
-    def answer_from(self, logits: Tensor) -> Tensor:
-        """[B, classes] answers of a fresh draw, from [K, B, classes] logits that are already known."""
-        images = logits.shape[1]
-        return logits[self.draw(images), torch.arange(images)].mean(0)
+    def answers(
+        self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
+    ) -> Tensor:
+        count = len(images)
+        members = self.draw(repeats * count).reshape(self.size * repeats, count)
+        if known is None and len(members) > self.particles:  # then each particle once is the fewer passes
+            known = particles(images, everyone(self.particles, count), precision)
+        logits = particles(images, members, precision) if known is None else known[members, torch.arange(count)]
+        return logits.unflatten(0, (self.size, repeats)).mean(0)
+
+    def accuracy(
+        self,
+        particles: Particles,
+        images: Tensor,
+        labels: Tensor,
+        draws: int,
+        precision: Precision,
+        known: Tensor | None = None,
+    ) -> Tensor:
+        logits = particles(images, everyone(self.particles, len(images)), precision) if known is None else known
+        return self.expected_accuracy(logits, labels, draws)
 
     def expected_accuracy(self, logits: Tensor, labels: Tensor, draws: int = 1000) -> Tensor:
-        """[B] chance that a fresh answer is right (the paper's equation 12), from [K, B, classes] logits.
+        """[B] chance that a fresh answer is right, from [K, B, classes] logits.
 
         Exact where the subsets can be listed, and otherwise the share of `draws` fresh subsets.
         """
@@ -87,8 +78,7 @@ class SubsetRouter:
         return self.draw(draws).T.contiguous(), torch.full((draws,), 1 / draws, dtype=torch.float64)
 
     def _random_words(self, rows: int, columns: int) -> np.ndarray:
-        random_bytes = self._seeded.randbytes if self._seeded else os.urandom
-        return np.frombuffer(random_bytes(8 * rows * columns), dtype="<u8").reshape(rows, columns)
+        return np.frombuffer(self._stream.randbytes(8 * rows * columns), dtype="<u8").reshape(rows, columns)
 
 
 @lru_cache(maxsize=4)

@@ -1,0 +1,37 @@
+"""NES (Ilyas et al., ICML 2018): estimate the gradient from pairs of opposite probes, and step against it."""
+
+import torch
+from torch import Tensor
+
+from clip_disco.attacks.draws import Draws
+from clip_disco.attacks.score_oracle import ScoreOracle
+from clip_disco.config.attack import AttackSettings
+
+LARGE_PROBES = 3.0
+
+
+def nes(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
+    ball = oracle.ball
+    deviation = settings.nes.probe * ball.pixel_radius(oracle.clean) * (LARGE_PROBES if settings.smallest_step else 1)
+    deviation = max(deviation, oracle.resolution)
+    if len(active := oracle.active()):
+        oracle.move(active, oracle.best[active])
+    while len(active := oracle.active(3)):  # one pair, and the new iterate
+        pairs = min(settings.nes.pairs, (int(oracle.left()[active].min()) - 1) // 2)
+        current = oracle.best[active]
+        gradients = _gradients(oracle, active, current, pairs, deviation, draws)
+        oracle.move(active, ball.project(oracle.clean[active], current - settings.nes.step * ball.steepest(gradients)))
+
+
+def _gradients(
+    oracle: ScoreOracle, active: Tensor, images: Tensor, pairs: int, deviation: float, draws: Draws
+) -> Tensor:
+    gradients, most = torch.zeros_like(images), oracle.questions_at_once(2 * len(active))
+    for done in range(0, pairs, most):
+        directions = draws.normal(min(most, pairs - done), *images.shape)
+        ahead, behind = (
+            images.add(directions, alpha=way).clamp_(0, 1).flatten(0, 1) for way in (deviation, -deviation)
+        )
+        slopes = oracle.slopes(active.repeat(len(directions)), ahead, behind).to(images.dtype)
+        gradients += (slopes.view(-1, len(active), 1, 1, 1) * directions).sum(0)
+    return gradients

@@ -1,0 +1,100 @@
+"""Ways to take a defence's noise out of its answers, learnt by repeating one query."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from clip_disco.config.attack import AttackSettings
+
+TINY = 1e-20
+ABOVE_MEDIAN = 3  # a singular value this many times the median one is a direction of the noise
+EXACT_GAP = 1e-2  # the noise has just that rank, where the next singular value is this far below the first
+TRACKING = 0.2  # how fast a remembered answer follows the answers that match it
+
+
+def fill_hidden(answers: Tensor) -> Tensor:
+    """Stand-ins for the -inf scores of a top-k answer: the lowest shown or, if only one is, a share of the rest."""
+    hidden = answers == -torch.inf
+    if not hidden.any():
+        return answers
+    lowest = answers.masked_fill(hidden, torch.inf).amin(-1, keepdim=True)
+    others = answers.shape[-1] - 1
+    rest = (-lowest.expm1() / others).clamp_min(TINY).log()
+    return torch.where(hidden, torch.where(hidden.sum(-1, keepdim=True) == others, rest, lowest), answers)
+
+
+class Reader(ABC):
+    def __init__(self, images: int, samples: int) -> None:
+        self.images, self.samples = images, samples  # `samples` is how many repeats the next fit wants
+        self.is_fitted = False
+
+    def fit(self, indices: Tensor, repeats: Tensor) -> Tensor:
+        """Learn from [n, R, classes] answers to the same R queries, and return their means."""
+        filled = fill_hidden(repeats).nan_to_num(0.0, 0.0, 0.0)
+        if not self.is_fitted:
+            self.centre = filled.new_zeros(self.images, filled.shape[-1])
+            self.shown = torch.zeros_like(self.centre)
+            self.directions = filled.new_zeros(self.images, len(filled), filled.shape[-1])
+            self.is_fitted = True
+        self.centre[indices], self.shown[indices] = filled.mean(0), repeats.isfinite().all(0).to(filled.dtype)
+        directions = self._learn(self._deviations(indices, filled).transpose(0, 1), self.shown[indices].sum(1))
+        self.directions[indices] = 0
+        self.directions[indices, : directions.shape[1]] = directions
+        return self.centre[indices]
+
+    def _deviations(self, indices: Tensor, answers: Tensor) -> Tensor:
+        """From the centre, over the classes that every repeat showed, and without a shift of all scores."""
+        shown = self.shown[indices]
+        deviations = (answers - self.centre[indices]).nan_to_num(0.0, 0.0, 0.0) * shown
+        return deviations - shown * deviations.sum(-1, keepdim=True) / shown.sum(-1, keepdim=True).clamp_min(1)
+
+    @abstractmethod
+    def _learn(self, deviations: Tensor, shown: Tensor) -> Tensor:
+        """[R, n, classes] deviations over `shown` classes -> at most n directions for each image."""
+
+    @abstractmethod
+    def read(self, indices: Tensor, answers: Tensor) -> Tensor:
+        """[R, classes] answers with less noise."""
+
+    def move_to(self, indices: Tensor, cleaned: Tensor) -> None:  # noqa: B027
+        """The attack's best images have changed to ones with these answers."""
+
+
+class Denoiser(Reader):
+    """Projects the noise's directions out. Where the noise has no sharp rank, it damps the strongest ones."""
+
+    def _learn(self, deviations: Tensor, shown: Tensor) -> Tensor:
+        _, sizes, directions = torch.linalg.svd(deviations, full_matrices=False)
+        possible = (shown.long() - 1).clamp(1, deviations.shape[1] - 1)[:, None]
+        self.rank = (sizes > ABOVE_MEDIAN * sizes.gather(1, possible // 2)).sum(1, keepdim=True)
+        floor = sizes.gather(1, self.rank)
+        if (floor <= EXACT_GAP * sizes[:, :1]).all():  # a few repeats then suffice, and can come more often
+            self.samples = min(self.samples, 3 * int(self.rank.max()) + 4)
+        return directions * (sizes / (sizes.square() + floor.square()).clamp_min(TINY).sqrt())[..., None]
+
+    def read(self, indices: Tensor, answers: Tensor) -> Tensor:
+        directions = self.directions[indices]
+        return answers - ((directions @ self._deviations(indices, answers)[..., None]).mT @ directions)[:, 0]
+
+
+class Matcher(Reader):
+    """Takes the nearest earlier answer to be of the same route, and subtracts that route's offset."""
+
+    def _learn(self, deviations: Tensor, shown: Tensor) -> Tensor:
+        return deviations
+
+    def read(self, indices: Tensor, answers: Tensor) -> Tensor:
+        deviations, offsets = self._deviations(indices, answers), self.directions[indices]
+        nearest = (offsets - deviations[:, None]).square().sum(-1).argmin(1)
+        offset = self.directions[indices, nearest]
+        self.directions[indices, nearest] = offset.lerp(deviations, TRACKING)
+        return answers - offset
+
+    def move_to(self, indices: Tensor, cleaned: Tensor) -> None:
+        self.centre[indices] = cleaned.nan_to_num(0.0, 0.0, 0.0)
+
+
+def reader_for(settings: AttackSettings, images: int) -> Reader | None:
+    kind = Denoiser if settings.uses("denoise") else Matcher if settings.uses("match") else None
+    return kind and kind(images, max(2, min(settings.denoise.samples, settings.budget // 4)))

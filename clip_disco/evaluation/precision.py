@@ -1,0 +1,38 @@
+"""Query in bf16 only where a defence's own noise drowns the rounding, which would otherwise pass for a defence."""
+
+import torch
+from torch import Tensor
+
+from clip_disco.answers import margin
+from clip_disco.attacks.readers import reader_for
+from clip_disco.config.attack import AttackSettings
+from clip_disco.config.recipe import Precision
+from clip_disco.defences.base import Defence
+
+ROUNDING_SHARE = 0.05  # the most that rounding may add to the variance of the margins that the attack reads
+IMAGES, DRAWS = 8, 12
+
+
+@torch.no_grad()
+def query_precision(
+    defence: Defence, settings: AttackSettings, wanted: Precision, images: Tensor, labels: Tensor
+) -> Precision:
+    """The comparison is with the noise that the strategy leaves: averaging and denoising uncover the rounding."""
+    can_compare = defence.has_bf16 and defence.is_random and defence.gives_scores
+    if wanted == "fp32" or not can_compare or settings.kind.sees == "nothing":
+        return "fp32"
+    images, labels = images[:IMAGES], labels[:IMAGES]
+    exact, rounded = (
+        _margins(defence.variant(0, precision), settings, images, labels) for precision in ("fp32", "bf16")
+    )
+    noise = exact.var(0).mean() / settings.repeats
+    return "bf16" if (rounded - exact).square().mean() <= ROUNDING_SHARE * noise else "fp32"
+
+
+def _margins(defence: Defence, settings: AttackSettings, images: Tensor, labels: Tensor) -> Tensor:
+    answers = defence.answers(images, DRAWS)
+    if reader := reader_for(settings, len(images)):
+        indices = torch.arange(len(images), device=images.device)
+        reader.fit(indices, defence.answers(images, reader.samples))
+        answers = torch.stack([reader.read(indices, answer) for answer in answers])
+    return margin(answers, labels)

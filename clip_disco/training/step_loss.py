@@ -1,0 +1,67 @@
+"""The whole loss of a step: the objective, and the gated router's own answers to clean and transferred images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clip_disco.attacks.norms import Ball
+from clip_disco.attacks.transfer import pgd
+from clip_disco.config.recipe import Precision, Recipe
+from clip_disco.particles.base import Particles
+from clip_disco.routing import GatedRouter
+from clip_disco.training.objectives import Objective
+
+
+@dataclass(frozen=True)
+class PartDraws:
+    """Random draws for one part of a batch. They are made for the whole batch, so its division changes nothing."""
+
+    generator: torch.Generator
+    batch_size: int
+    places: np.ndarray
+
+    def uniform(self, *shape: int) -> Tensor:
+        """[1, images of the part, *shape]."""
+        whole = torch.rand(self.batch_size, *shape, generator=self.generator, device=self.generator.device)
+        return whole[None, self.places]
+
+
+class StepLoss(nn.Module):
+    """Particles and their loss as one module, so that distributed training sees a single forward pass."""
+
+    def __init__(self, particles: Particles, recipe: Recipe, precision: Precision) -> None:
+        super().__init__()
+        self.particles, self.settings, self.precision = particles, recipe.train, precision
+        self.objective = Objective(particles, recipe.train, precision)
+        size = min(recipe.router.size, particles.count)
+        self.router = GatedRouter(particles.count, size, recipe.train.routed.spread if particles.count > 1 else 0.0)
+        # The first images of each batch stay clean, and the rest are attacked.
+        self.clean_images = max(1, round((1 - recipe.train.transfer.share) * recipe.train.batch_size))
+
+    def forward(self, images: Tensor, labels: Tensor, sampled: int, draws: PartDraws) -> Tensor:
+        """This part's share of the batch's loss."""
+        clean = int((draws.places < self.clean_images).sum())
+        loss = images.new_zeros(())
+        if clean:
+            loss = self.objective(images[:clean], labels[:clean], sampled) * clean / self.clean_images
+        if self.settings.transfer.share:
+            starts = draws.uniform(*images.shape[1:])[0]
+            images = torch.cat([images[:clean], self._transferred(images[clean:], labels[clean:], starts[clean:])])
+        if weight := self.settings.routed.weight:
+            loss = loss + weight * self._routed_loss(images, labels, draws) / draws.batch_size
+        return loss
+
+    def _transferred(self, images: Tensor, labels: Tensor, starts: Tensor) -> Tensor:
+        if not len(images):
+            return images
+        transfer, surrogate = self.settings.transfer, self.particles.public_model(self.precision)
+        assert surrogate
+        return pgd(surrogate, images, labels, Ball("linf", transfer.epsilon), transfer.steps, starts)
+
+    def _routed_loss(self, images: Tensor, labels: Tensor, draws: PartDraws) -> Tensor:
+        particles, gates = self.particles, self.router.gates(1, len(images), draws.uniform)
+        logits = particles.in_passes(lambda batch: particles.gated_logits(batch, gates), images, 1, self.precision)
+        return F.cross_entropy(logits[0], labels, reduction="sum")
