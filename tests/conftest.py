@@ -34,3 +34,15 @@ def clip_set(tmp_path_factory, backbone, colours):
 @pytest.fixture(scope="session")
 def cnn_set(tmp_path_factory, colours):
     return finetune(tmp_path_factory.mktemp("cnn_set"), *cnn_overrides(colours), "train.epochs=8")
+
+
+@pytest.fixture(scope="session")
+def gated_set(tmp_path_factory, backbone, colours):
+    overrides = [*clip_overrides(backbone, colours), "router.policy=gated", "train.epochs=12"]
+    return finetune(tmp_path_factory.mktemp("gated_set"), *overrides)
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

@@ -1,6 +1,10 @@
 """Tiny backbones, data and training runs that the tests share."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +22,7 @@ from clip_disco.particles.head import Head
 
 ROOT = Path(__file__).parents[1]
 RECIPE = ROOT / "recipes" / "quickstart.yaml"
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 ALL_TARGETS = ["c_fc", "c_proj", "q", "k", "v", "out"]
 TINY_VISION = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 3}
@@ -78,16 +83,37 @@ def clip_overrides(backbone, data):
         "train.batch_size=12",
         "train.lr=5e-3",
         "train.precision=fp32",
+        "router.policy=subset",
     ]
 
 
 def cnn_overrides(data):
-    return ["model={backbone: mnist-cnn, particles: 4, image_size: 16}", f"data.source={data}", "train.batch_size=12"]
+    return [
+        "model={backbone: mnist-cnn, particles: 4, image_size: 16}",
+        f"data.source={data}",
+        "train.batch_size=12",
+        "router.policy=subset",
+    ]
 
 
 def finetune(folder, *overrides):
     assert main(["finetune", str(RECIPE), f"output_dir={folder}", *overrides]) == 0
     return folder
+
+
+def attack(set_dir, folder, *overrides):
+    small = [f"output_dir={folder}", "attacks=square-linf", "queries=20", "images=4"]
+    assert main(["attack", *([str(set_dir)] if set_dir else []), *small, *overrides]) == 0
+    return json.loads((folder / "results.json").read_text())
+
+
+def launch_two(script, *arguments):
+    """What the script prints, run in two processes."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [*launcher, ROOT / "scripts" / script, *arguments]
+    return subprocess.run(command, check=True, timeout=240, env=loopback, stdout=subprocess.PIPE, text=True).stdout
 
 
 def weights(folder):

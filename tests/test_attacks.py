@@ -1,70 +1,42 @@
 import pytest
 import torch
+from helpers import adapters
+from toy_models import Linear, Spy, attack_directly, brightness, coin, constant, grey, zeros
 
 import clip_disco
 from clip_disco import DiscoError, evaluate
 from clip_disco.attacks import ATTACKS
-from clip_disco.attacks.oracle import WRONG_ANSWERS_TO_STOP, BudgetExceeded, Oracle
+from clip_disco.attacks.chunks import chunk_bounds
+from clip_disco.attacks.oracle import BudgetExceeded
+from clip_disco.attacks.score_oracle import WRONG_ANSWERS_TO_STOP
 from clip_disco.attacks.square import square_side
-from clip_disco.config.plan import AttackSettings
-from clip_disco.evaluation.victims import SetVictim
+from clip_disco.config.attack import AttackSettings
+from clip_disco.defences.disco import Disco
+from clip_disco.defences.routed import Routed
+from clip_disco.evaluation.precision import query_precision
 from clip_disco.intervals import accuracy_estimate, paired_difference
-
-
-class Spy:
-    def __init__(self, model):
-        self.model, self.batches = model, []
-
-    def __call__(self, images):
-        self.batches.append(images.clone())
-        return self.model(images)
-
-
-def brightness(images):
-    """Class 0 below a mean of 0.5: an image is breakable just when its mean is within epsilon of that."""
-    mean = images.flatten(1).mean(1)
-    return torch.stack([0.5 - mean, mean - 0.5], dim=1)
-
-
-def constant(images):
-    return torch.tensor([1.0, 0.0]).expand(len(images), 2)
-
-
-def coin(images):
-    return torch.rand(len(images), 2)
-
-
-def grey(*levels, shape=(3, 8, 8)):
-    return torch.tensor(levels)[:, None, None, None].expand(-1, *shape).clone()
-
-
-def zeros(count):
-    return torch.zeros(count, dtype=torch.long)
-
-
-def attack_directly(model, images, queries, is_random=False, epsilon=0.05):
-    oracle = Oracle(model, zeros(len(images)), queries, is_random)
-    options = {"queries": queries, "draws": 1, "batch_size": 1, "seed": 0, "square": {}}
-    settings = AttackSettings(attack="square-linf", epsilon=epsilon, **options)
-    return oracle, ATTACKS["square-linf"](oracle, images, settings, torch.Generator().manual_seed(0))
+from clip_disco.routing import SubsetRouter
 
 
 def test_the_oracles_count_equals_the_rows_that_a_spy_saw():
     levels = [0.1, 0.3, 0.48]
     spy = Spy(brightness)
-    oracle, _ = attack_directly(spy, grey(*levels), queries=300)
+    (outcome,) = attack_directly(spy, grey(*levels), queries=300)
     seen = torch.cat(spy.batches).flatten(1).mean(1)
-    assert oracle.spent.tolist() == [int(((seen - level).abs() < 0.051).sum()) for level in levels]
-    assert oracle.spent.sum() == len(seen)
-    assert oracle.spent[0] == 300 and 1 < oracle.spent[2] < 300
+    assert outcome.queries.tolist() == [int(((seen - level).abs() < 0.051).sum()) for level in levels]
+    assert outcome.queries.sum() == len(seen)
+    assert outcome.queries[0] == 300 and 1 < outcome.queries[2] < 300
 
 
-def test_the_oracle_refuses_to_go_over_budget():
+def test_the_oracle_refuses_to_go_over_budget(monkeypatch):
+    def greedy(oracle, settings, draws):
+        oracle.slopes(torch.tensor([1, 1]), grey(0.1, 0.1), grey(0.1, 0.1))
+
+    monkeypatch.setitem(ATTACKS, "square-linf", greedy)
     spy = Spy(brightness)
-    oracle = Oracle(spy, zeros(2), budget=2, is_random=False)
     with pytest.raises(BudgetExceeded):
-        oracle.margins(torch.tensor([1, 1, 1]), grey(0.1, 0.1, 0.1))
-    assert not spy.batches and not oracle.spent.any()
+        attack_directly(spy, grey(0.1, 0.1), queries=3)
+    assert not spy.batches
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 4), (1, 5, 11), (1, 1, 1)])
@@ -87,7 +59,7 @@ def test_square_starts_from_stripes_and_wastes_no_query():
     assert (stripes > 0).eq((stripes > 0)[:, :, :1]).all()
     for step, proposal in enumerate(proposals):
         changed = (proposal != start).flatten(1).sum(1)
-        assert (changed >= 1).all() and (changed <= square_side(0.05, step, 200, 20, 30) ** 2).all()
+        assert (changed >= 1).all() and (changed <= square_side(0.8, step, 200, 20, 30) ** 2).all()
         assert (proposal - images).abs().max() <= 0.05 + 1e-6
 
 
@@ -104,20 +76,6 @@ def test_a_lucky_wrong_answer_does_not_stop_the_attack():
     assert (result.queries >= WRONG_ANSWERS_TO_STOP).all() and (result.queries < 600).any()
     assert 0.6 < result.clean_accuracy < 0.95 and result.robust_accuracy < 0.01
     assert evaluate(coin, grey(0.5), zeros(1), queries=300).queries.tolist() == [300]
-
-
-@pytest.mark.parametrize(
-    ("model", "low", "high"),
-    [
-        (constant, 1, 1),
-        (coin, 0.35, 0.65),
-        (lambda images: torch.full((len(images), 2), torch.nan), 0, 0),
-        (lambda images: constant(images) / (images.flatten(1).amax(1, keepdim=True) <= 0.5) * 0, 0, 0),
-    ],
-    ids=["constant", "coin", "nan", "nan when perturbed"],
-)
-def test_degenerate_models_end_cleanly(model, low, high):
-    assert low <= evaluate(model, grey(0.5), [0], queries=50, draws=200).robust_accuracy <= high
 
 
 def test_a_model_that_is_random_only_near_its_boundary_is_not_flattered():
@@ -154,11 +112,86 @@ def test_a_seed_repeats_the_attack_and_a_model_cannot_alter_it():
     assert torch.equal(images, grey(0.3, 0.4))
 
 
-@pytest.mark.parametrize("change", [0.06, -0.02, torch.nan])
-def test_the_harness_distrusts_the_attack(monkeypatch, change):
-    monkeypatch.setitem(ATTACKS, "square-linf", lambda oracle, images, settings, generator: images + change)
+@pytest.mark.parametrize(
+    ("attack", "epsilon", "change"),
+    [
+        ("square-linf", 0.05, 0.06),
+        ("square-linf", 0.05, -0.02),
+        ("square-linf", 0.05, torch.nan),
+        ("square-l2", 0.1, 0.01),
+        ("sparse-rs", 63, 1e-4),
+    ],
+)
+def test_the_harness_distrusts_the_attack(monkeypatch, attack, epsilon, change):
+    monkeypatch.setitem(ATTACKS, attack, lambda oracle, settings, draws: oracle.best.add_(change))
     with pytest.raises(RuntimeError, match="outside"):
-        evaluate(brightness, grey(0.01), zeros(1), epsilon=0.05)
+        evaluate(brightness, grey(0.01), zeros(1), attack=attack, epsilon=epsilon)
+
+
+def test_chunks_halve_until_they_are_single_values_or_too_small():
+    assert chunk_bounds(5, 0.0, 99).tolist() == [
+        [0, 5],
+        [0, 3],
+        [3, 6],
+        [0, 2],
+        [2, 4],
+        [4, 6],
+        *([n, n + 1] for n in range(5)),
+    ]
+    assert len(chunk_bounds(1024, 0.25, 99)) == 7 == len(chunk_bounds(1024, 0.0, 5))
+
+
+@pytest.mark.parametrize(
+    ("attack", "radii"), [("hopskipjump", [0.5, 1.2, 3]), ("rays", [0.01, 0.05, 0.2]), ("spaevo", [1, 12, 30])]
+)
+def test_one_run_of_a_label_attack_serves_every_radius(monkeypatch, attack, radii):
+    def checked(oracle, settings, draws, run=ATTACKS[attack]):
+        assert not hasattr(oracle, "climb") and oracle._answers(oracle.clean, 1).dtype == torch.long
+        run(oracle, settings, draws)
+
+    monkeypatch.setitem(ATTACKS, attack, checked)
+    images, spy = grey(0.5, 0.5, shape=(3, 12, 16)), Spy(Linear((3, 12, 16), slack=0.6))
+    outcomes = attack_directly(spy, images, attack=attack, epsilon=radii, queries=900)
+    assert [outcome.scores.tolist() for outcome in outcomes] == [[1, 1], [0, 0], [0, 0]]
+    assert torch.equal(outcomes[0].adversarial, images) and sum(map(len, spy.batches)) == 2 + outcomes[0].queries.sum()
+    assert (outcomes[2].queries < outcomes[1].queries).all() and (outcomes[1].queries < outcomes[0].queries).all()
+
+
+@pytest.mark.parametrize(("attack", "epsilon"), [("hopskipjump", 2.5), ("rays", 0.1), ("spaevo", 60)])
+def test_a_label_attack_on_a_random_model_does_not_end_on_the_boundary(attack, epsilon):
+    model = Linear((3, 12, 16), slack=0.6)
+
+    def labels(images):
+        return (model(images) + 0.02 * torch.randn(len(images), 2)).argmax(1)
+
+    options = {"attack": attack, "epsilon": epsilon, "output": "labels", "is_random": True, "strategy": "large-steps"}
+    assert evaluate(labels, grey(*[0.5] * 8, shape=(3, 12, 16)), zeros(8), **options).robust_accuracy < 0.15
+
+
+def test_hopskipjump_finds_a_start_where_all_fine_noise_has_the_images_class():
+    result = evaluate(lambda images: brightness(images - 0.2), grey(0.6), [0], attack="hopskipjump", epsilon=2.5)
+    assert result.robust_accuracy == 0
+
+
+def test_the_curve_scores_what_the_attack_held_at_each_mark():
+    spy, marks = Spy(brightness), [1, 30, 100, 300]
+    (outcome,) = attack_directly(spy, grey(0.46, 0.47, 0.48, 0.49, 0.2), queries=400, marks=marks)
+    broken_by_mark = (outcome.queries[:, None] <= torch.tensor(marks)) & (outcome.scores[:, None] == 0)
+    assert torch.equal(outcome.curve == 0, broken_by_mark) and len(outcome.curve.mean(0).unique()) > 2
+
+
+def test_pbo_learns_to_distrust_a_misleading_surrogate():
+    model = Linear((1, 4, 4), slack=0.3)
+    options = {"attack": "pbo", "epsilon": 1.3 * model.least("linf"), "queries": 80, "pbo": {"starts": 4, "steps": 40}}
+    images = grey(0.5, 0.5, shape=(1, 4, 4))
+    helped = evaluate(model, images, zeros(2), surrogate=model, **options)
+    misled = evaluate(model, images, zeros(2), surrogate=Linear((1, 4, 4), 0.3).rolled(), **options)
+    assert helped.robust_accuracy == misled.robust_accuracy == 0 and helped.queries.max() < misled.queries.min()
+
+
+def test_half_precision_scores_are_pointed_out(caplog):
+    evaluate(lambda images: brightness(images).bfloat16(), grey(0.1), [0], queries=2)
+    assert "half-precision" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -170,6 +203,14 @@ def test_the_harness_distrusts_the_attack(monkeypatch, change):
         ({"labels": [2]}, "2 classes"),
         ({"attack": "square"}, "attack: "),
         ({"epsilon": 8}, "epsilon: "),
+        ({"attack": "square-l2"}, "epsilon: must be set"),
+        ({"attack": "sparse-rs", "epsilon": 0.05}, "whole number of pixels"),
+        ({"attack": "pbo"}, "needs a surrogate"),
+        ({"answer": "label"}, "needs scores"),
+        ({"output": "labels", "attack": "rays"}, "whole numbers"),
+        ({"strategy": "eot", "queries": 5}, "eot.samples is 10"),
+        ({"strategy": "match+denoise"}, "do not combine"),
+        ({"querys": 5}, "querys: unknown key"),
         ({"model": lambda images: brightness(images).argmax(1)}, "classes] scores"),
     ],
 )
@@ -189,12 +230,18 @@ def test_a_set_is_scored_in_fp32_as_many_fresh_answers_would_score_it(clip_set):
     torch.testing.assert_close((answers == labels).double().mean(0), result.scores, atol=0.1, rtol=0)
 
 
-def test_rounding_does_not_pass_for_a_defence(clip_set):
-    def precision(model):
-        return SetVictim(model, draws=1, scoring_seed=0).choose_precision("bf16", torch.rand(8, 3, 32, 32), zeros(8))
+def test_rounding_does_not_pass_for_a_defence(clip_set, backbone):
+    def precision(model, strategy="plain"):
+        settings = AttackSettings(attack="square-linf", epsilon=0.05, strategy=strategy)
+        return query_precision(
+            Routed(model.particles, model.router), settings, "bf16", torch.rand(8, 3, 32, 32), zeros(8)
+        )
 
     model = clip_disco.load(clip_set)
     assert precision(model) == "bf16"
+    many_classes = Disco(adapters(backbone, classes=40), SubsetRouter(3, 1))
+    # Denoising takes a subset's noise away, and leaves the rounding.
+    assert (precision(many_classes), precision(many_classes, "denoise")) == ("bf16", "fp32")
     assert precision(clip_disco.load(clip_set, router={"size": 4})) == "fp32"
     for weight in model.particles.adapters.parameters():
         weight.copy_(weight[:1] + 1e-5 * torch.randn_like(weight))

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cnn_overrides, events, finetune, refusal, weights, write_colour_folders
+from helpers import ROOT, attack, cnn_overrides, events, finetune, refusal, weights, write_colour_folders
 from PIL import Image
 from scipy.spatial.distance import jensenshannon
 
@@ -16,11 +16,6 @@ from clip_disco.cli import main
 from clip_disco.config.plan import HeldOutData
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.inspection.regions import decision_regions
-
-
-def attack(set_dir, folder, *overrides):
-    assert main(["attack", str(set_dir), f"output_dir={folder}", "queries=20", "images=4", *overrides]) == 0
-    return json.loads((folder / "results.json").read_text())
 
 
 def inspect(set_dir, folder, *overrides):
@@ -89,8 +84,11 @@ def test_training_images_are_never_attacked_as_test_images(unsplit, capsys):
 def test_a_baseline_set_stands_in_for_particle_0(tmp_path, cnn_set, colours, capsys):
     baseline = finetune(tmp_path / "one", *cnn_overrides(colours), "model.particles=1", "train.epochs=8", "seed=3")
     plan = ["defences=single", "epsilons=0.7", "queries=200", "images=12"]
-    rows = attack(cnn_set, tmp_path / "out", f"baseline={baseline}", *plan)["rows"]
-    assert rows == attack(baseline, tmp_path / "out", *plan)["rows"] != attack(cnn_set, tmp_path / "out", *plan)["rows"]
+    named, itself, unnamed = (
+        attack(folder, tmp_path / "out", *plan, *more)["rows"][0] | {"files": []}
+        for folder, *more in ((cnn_set, f"baseline={baseline}"), (baseline,), (cnn_set,))
+    )
+    assert named == itself != unnamed
     assert "model.particles=1" in refusal(capsys, "attack", cnn_set, f"baseline={cnn_set}", f"output_dir={tmp_path}")
 
 

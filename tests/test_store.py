@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import adapters, weights, write_backbone
+from helpers import FORMAT_1, adapters, weights, write_backbone
 from PIL import Image
 from torch.testing import assert_close
 
@@ -123,3 +123,10 @@ def test_gradients_reach_the_pixels(clip_set):
     images = torch.rand(2, 3, 32, 32, requires_grad=True)
     clip_disco.load(clip_set)(images)[:, 0].sum().backward()
     assert images.grad.flatten(1).any(1).all()
+
+
+def test_a_set_of_format_version_1_opens_whole():
+    model = clip_disco.load(FORMAT_1, pretrained=FORMAT_1 / "backbone")
+    logits = model.particle_logits(torch.linspace(0, 1, 1536).view(2, 3, 16, 16))
+    assert_close(logits, torch.tensor(json.loads((FORMAT_1 / "logits.json").read_text())), atol=1e-3, rtol=0)
+    assert (model.classes, str(model.router)) == (["blue", "green", "red"], "2 of 3")

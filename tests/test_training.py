@@ -1,18 +1,14 @@
-import os
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
     RECIPE,
-    ROOT,
     clip_overrides,
     cnn_overrides,
     events,
     finetune,
+    launch_two,
     refusal,
     weights,
     write_colour_folders,
@@ -61,17 +57,14 @@ def test_the_backbone_and_a_frozen_head_never_change(tmp_path, clip_run, clip_se
     assert torch.equal(weights(tmp_path)["head.weight"], weights(clip_set)["head.weight"])
 
 
-def launch_two(folder, *overrides):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, ROOT / "scripts" / "finetune.py", RECIPE, f"output_dir={folder}", *overrides]
-    subprocess.run(command, check=True, timeout=240, env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)})
+def finetune_in_two(folder, *overrides):
+    launch_two("finetune.py", RECIPE, f"output_dir={folder}", *overrides)
     return folder
 
 
 def test_two_processes_train_like_one_with_the_same_global_batch(tmp_path, clip_run):
     one = finetune(tmp_path / "one", *clip_run, *UNEVEN)
-    two = launch_two(tmp_path / "two", *clip_run, *UNEVEN, "train.accumulation=2")
+    two = finetune_in_two(tmp_path / "two", *clip_run, *UNEVEN, "train.accumulation=2")
     assert_same_training(one, two)
     for kind in ("validation", "test"):
         for key in ("images", "accuracy"):
@@ -79,7 +72,7 @@ def test_two_processes_train_like_one_with_the_same_global_batch(tmp_path, clip_
 
 
 def test_two_processes_train_cnns_with_a_double_backward_pass(tmp_path, colours):
-    launch_two(tmp_path, *cnn_overrides(colours), "train.objective=divreg", "train.epochs=8", "data.test_images=1")
+    finetune_in_two(tmp_path, *cnn_overrides(colours), "train.objective=divreg", "train.epochs=8", "data.test_images=1")
     assert events(tmp_path, "validation")[-1]["accuracy"] == 1 and events(tmp_path, "test")[0]["images"] == 1
 
 

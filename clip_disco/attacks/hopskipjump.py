@@ -5,17 +5,16 @@ from itertools import count
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from clip_disco.attacks.draws import Draws
 from clip_disco.attacks.label_oracle import LabelOracle
 from clip_disco.attacks.norms import length, per_image, unit
+from clip_disco.attacks.starts import find_wrong_starts
 from clip_disco.config.attack import AttackSettings
 
 FINEST_TOLERANCE = 2**-16  # the authors' d^-1.5 is below what fp32 pixels resolve on large images
 MOST_PROBES = 10_000
 MOST_HALVINGS = 20
-UNIFORM_STARTS = 5
 FIRST_PROBE_RADIUS = 0.1
 LARGE_PROBE_RADIUS = 0.5  # of the distance to the clean image
 
@@ -24,7 +23,8 @@ def hopskipjump(oracle: LabelOracle, settings: AttackSettings, draws: Draws) -> 
     values = oracle.clean[0].numel()
     tolerance = max(values**-1.5, FINEST_TOLERANCE) if values > 4 else 0.01
     bisections = math.ceil(-math.log2(tolerance))
-    current, started = _wrong_starts(oracle, draws)
+    current, started = oracle.clean.clone(), torch.zeros_like(oracle.everyone, dtype=torch.bool)
+    find_wrong_starts(oracle, current, started, draws)
     _bisect(oracle, started.nonzero().flatten(), current, bisections)
     for step in count(1):
         active = oracle.active(2)
@@ -39,27 +39,6 @@ def hopskipjump(oracle: LabelOracle, settings: AttackSettings, draws: Draws) -> 
         normals = _normals(oracle, active, current[active], radii, probes, draws)
         jumped = _jump(oracle, active, current, normals * per_image(distances / math.sqrt(step)))
         _bisect(oracle, jumped, current, bisections)
-
-
-def _wrong_starts(oracle: LabelOracle, draws: Draws) -> tuple[Tensor, Tensor]:
-    """An image of another class for each, and whether one was found."""
-    starts, found = oracle.clean.clone(), torch.zeros_like(oracle.everyone, dtype=torch.bool)
-    channels, height, width = starts.shape[1:]
-    for attempt in count():
-        active = oracle.active()
-        if not len(active := active[~found[active]]):
-            break
-        if attempt < UNIFORM_STARTS:
-            tries = draws.uniform(len(active), channels, height, width)
-        else:  # many models give all fine noise one class, so vary its grain and its brightness
-            cells = 2 ** (attempt % 5)
-            brightness = draws.uniform(len(active), 1, 1, 1)
-            tries = F.interpolate(
-                (draws.uniform(len(active), channels, cells, cells) < brightness).float(), (height, width)
-            )
-        wrong = oracle.is_wrong(active, tries)
-        starts[active[wrong]], found[active[wrong]] = tries[wrong], True
-    return starts, found
 
 
 def _bisect(oracle: LabelOracle, indices: Tensor, current: Tensor, bisections: int) -> None:

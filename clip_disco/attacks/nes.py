@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from clip_disco.attacks.draws import Draws
+from clip_disco.attacks.norms import per_image
 from clip_disco.attacks.score_oracle import ScoreOracle
 from clip_disco.config.attack import AttackSettings
 
@@ -20,7 +21,9 @@ def nes(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
         pairs = min(settings.nes.pairs, (int(oracle.left()[active].min()) - 1) // 2)
         current = oracle.best[active]
         gradients = _gradients(oracle, active, current, pairs, deviation, draws)
-        oracle.move(active, ball.project(oracle.clean[active], current - settings.nes.step * ball.steepest(gradients)))
+        # Steps of one size end up jittering with the estimate's noise, so they shrink as the budget runs out.
+        step = settings.nes.step * (1 - oracle.used() / (oracle.budget + 1))
+        oracle.move(active, ball.project(oracle.clean[active], current - step * ball.steepest(gradients)))
 
 
 def _gradients(
@@ -34,4 +37,5 @@ def _gradients(
         )
         slopes = oracle.slopes(active.repeat(len(directions)), ahead, behind).to(images.dtype)
         gradients += (slopes.view(-1, len(active), 1, 1, 1) * directions).sum(0)
-    return gradients
+    # Where the model is flat, any direction is better than standing still.
+    return torch.where(per_image(gradients.flatten(1).any(1)), gradients, directions[0])

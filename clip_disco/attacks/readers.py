@@ -10,7 +10,6 @@ from clip_disco.config.attack import AttackSettings
 TINY = 1e-20
 ABOVE_MEDIAN = 3  # a singular value this many times the median one is a direction of the noise
 EXACT_GAP = 1e-2  # the noise has just that rank, where the next singular value is this far below the first
-TRACKING = 0.2  # how fast a remembered answer follows the answers that match it
 
 
 def fill_hidden(answers: Tensor) -> Tensor:
@@ -87,9 +86,7 @@ class Matcher(Reader):
     def read(self, indices: Tensor, answers: Tensor) -> Tensor:
         deviations, offsets = self._deviations(indices, answers), self.directions[indices]
         nearest = (offsets - deviations[:, None]).square().sum(-1).argmin(1)
-        offset = self.directions[indices, nearest]
-        self.directions[indices, nearest] = offset.lerp(deviations, TRACKING)
-        return answers - offset
+        return answers - self.directions[indices, nearest]
 
     def move_to(self, indices: Tensor, cleaned: Tensor) -> None:
         self.centre[indices] = cleaned.nan_to_num(0.0, 0.0, 0.0)

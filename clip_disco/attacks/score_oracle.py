@@ -15,7 +15,7 @@ from clip_disco.config.attack import AttackSettings
 WRONG_ANSWERS_TO_STOP = 100
 LARGEST_MARGIN = 1e6  # stands for an infinite one, so that differences stay finite
 QUERIES_FOR_EACH_REPEAT = 8  # so a reader's repeats take an eighth of the budget
-REJECTIONS_TO_REMEASURE = 4
+REJECTIONS_TO_REMEASURE, REJECTIONS_TO_TURN = 4, 16
 AAA_JUMP = 3.0  # half of AAA's period: a larger change of margin has crossed into another one
 
 
@@ -37,6 +37,7 @@ class ScoreOracle(Oracle):
         self._remeasures, self._reverses = settings.uses("remeasure"), settings.uses("reverse")
         self._reader, self._next_fit = reader_for(settings, len(self.clean)), 0
         self._wrong_in_a_row, self._rejections, self._readings = torch.zeros_like(self.spent).expand(3, -1).clone()
+        self._backwards = torch.ones_like(self.everyone, dtype=torch.bool)
         self._patience = WRONG_ANSWERS_TO_STOP if self.is_random else 1
 
     def used(self) -> int:
@@ -73,14 +74,14 @@ class ScoreOracle(Oracle):
         incumbent = self.best_margins[indices]
         if beats is None:
             kept = torch.ones_like(wrong)
-        elif self._reverses:  # AAA shows a falling margin as rising, until it jumps to the period below
-            change = margins - incumbent
-            kept = (change < -AAA_JUMP) | ((change > 0) & (change < AAA_JUMP) & (incumbent > 0)) | (margins < 0)
         else:
             kept = beats(margins, incumbent)
+            if self._reverses:
+                kept = self._against_aaa(indices, margins, incumbent, kept)
         if not self.is_random:
             kept |= wrong  # a lost tie is a success too
         improved = indices[kept]
+        self._rejections[indices] = (self._rejections[indices] + 1) * ~kept
         self.best[improved], self.best_margins[improved] = candidates[kept], margins[kept]
         if self._reader and self._reader.is_fitted:
             self._reader.move_to(improved, cleaned[kept])
@@ -100,9 +101,19 @@ class ScoreOracle(Oracle):
             -LARGEST_MARGIN, LARGEST_MARGIN
         ), scores
 
+    def _against_aaa(self, indices: Tensor, margins: Tensor, incumbent: Tensor, is_lower: Tensor) -> Tensor:
+        """AAA shows a falling margin as rising, until it jumps to the period below.
+
+        With few classes it cannot bend a small margin, so an attack that stalls on one turns round.
+        """
+        stalled = self._rejections[indices] % REJECTIONS_TO_TURN == REJECTIONS_TO_TURN - 1
+        self._backwards[indices] ^= stalled & (incumbent < AAA_JUMP)
+        change = margins - incumbent
+        rises_or_jumps = ((change > 0) & (change < AAA_JUMP)) | (change < -AAA_JUMP)
+        return torch.where(self._backwards[indices] & (incumbent > 0) & (margins > 0), rises_or_jumps, is_lower)
+
     def _remeasure(self, indices: Tensor, kept: Tensor) -> None:
         """A reading that won was probably lucky, and would block every later step. Replace it with fresh ones."""
-        self._rejections[indices] = (self._rejections[indices] + 1) * ~kept
         self._readings[indices] *= ~kept
         due = indices[(self._rejections[indices] % REJECTIONS_TO_REMEASURE == 0) & self.can_ask(indices)]
         if len(due):

@@ -1,7 +1,6 @@
 """SparseEvo (Vo et al., ICLR 2022): evolve masks that take ever fewer pixels from a wrong image, under l0."""
 
 import math
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from clip_disco.attacks.draws import Draws
 from clip_disco.attacks.label_oracle import LabelOracle
 from clip_disco.attacks.norms import length, per_image
+from clip_disco.attacks.starts import find_wrong_starts
 from clip_disco.config.attack import AttackSettings
 
 DENSITIES = 109
@@ -20,6 +20,7 @@ MUTATION_AT_32, MUTATION_POWER = 0.04, -0.59
 
 def spaevo(oracle: LabelOracle, settings: AttackSettings, draws: Draws) -> None:
     starts, started = _salt_and_pepper(oracle, draws)
+    find_wrong_starts(oracle, starts, started, draws)
     clean, positions = oracle.clean, starts[0, 0].numel()
     whole = (starts != clean).any(1).flatten(1)
     masks = whole[:, None].repeat(1, POPULATION, 1)
@@ -69,17 +70,12 @@ def _clear(masks: Tensor, counts: Tensor, draws: Draws) -> Tensor:
 
 
 def _salt_and_pepper(oracle: LabelOracle, draws: Draws) -> tuple[Tensor, Tensor]:
-    """The sparsest wrong noisy image of two rising sweeps of the density, and whether there is one.
-
-    An image with none goes on sweeping while its budget lasts.
-    """
+    """The sparsest wrong noisy image of two rising sweeps of the density, and whether there is one."""
     clean = oracle.clean
     starts, sparsest = clean.clone(), torch.full((len(clean),), math.inf, device=clean.device)
     densest = torch.ones_like(sparsest)
-    for sweep in count():
-        searching = sparsest.isinf() | (sweep < 2)
-        if not (searching & (oracle.left() > 0)).any():
-            break
+    for _ in range(2):
+        searching = torch.ones_like(oracle.everyone, dtype=torch.bool)
         for step in range(1, DENSITIES + 1):
             active = oracle.active()
             if not len(active := active[searching[active]]):

@@ -13,7 +13,6 @@ from clip_disco.attacks.score_oracle import ScoreOracle
 from clip_disco.config.attack import AttackSettings
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # steps, for a budget of 10,000
-START_AREA = {"linf": 0.05, "l2": 0.1}
 SIGN_DRAWS = 24  # at least half of all draws change a window
 START_TILES = 5
 
@@ -66,9 +65,10 @@ def square_side(start_area: float, step: int, budget: int, height: int, width: i
 
 
 def _side(oracle: ScoreOracle, settings: AttackSettings) -> int:
-    start_area = settings.square.start_area or START_AREA[oracle.ball.norm]
     height, width = oracle.clean.shape[2:]
-    return square_side(start_area, oracle.used() - 1, oracle.budget, height, width, settings.smallest_step)
+    return square_side(
+        settings.square.start_area, oracle.used() - 1, oracle.budget, height, width, settings.smallest_step
+    )
 
 
 def _random_window(images: Tensor, side: int, draws: Draws) -> Window:

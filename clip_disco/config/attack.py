@@ -102,13 +102,13 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class SquareSettings(Settings):
-    start_area: Share | None = None
+    start_area: Share = 0.8
 
 
 class NesSettings(Settings):
     pairs: PositiveInt = 10
     probe: PositiveFloat = 0.5
-    step: PositiveFloat = 0.25
+    step: PositiveFloat = 0.3
 
 
 class SparseRsSettings(Settings):
@@ -116,7 +116,7 @@ class SparseRsSettings(Settings):
 
 
 class HopSkipJumpSettings(Settings):
-    probes: PositiveInt = 30
+    probes: PositiveInt = 100
 
 
 class PboSettings(Settings):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from clip_disco.answers import margin
+from clip_disco.attacks.draws import Draws
 from clip_disco.attacks.readers import reader_for
 from clip_disco.config.attack import AttackSettings
 from clip_disco.config.recipe import Precision
@@ -11,6 +12,8 @@ from clip_disco.defences.base import Defence
 
 ROUNDING_SHARE = 0.05  # the most that rounding may add to the variance of the margins that the attack reads
 IMAGES, DRAWS = 8, 12
+STRIPES = 0.03
+JITTER = 1e-3  # enough for each draw to round differently
 
 
 @torch.no_grad()
@@ -21,18 +24,22 @@ def query_precision(
     can_compare = defence.has_bf16 and defence.is_random and defence.gives_scores
     if wanted == "fp32" or not can_compare or settings.kind.sees == "nothing":
         return "fp32"
+    draws = Draws(0, images.device)
+    # Like an attack's queries: a defence's noise can be weaker on perturbed images than on clean ones.
     images, labels = images[:IMAGES], labels[:IMAGES]
+    images = images + STRIPES * draws.signs(*images.shape[:2], 1, images.shape[3])
+    queries = (images + JITTER * draws.normal(DRAWS, *images.shape)).clamp(0, 1)
     exact, rounded = (
-        _margins(defence.variant(0, precision), settings, images, labels) for precision in ("fp32", "bf16")
+        _margins(defence.variant(0, precision), settings, queries, labels) for precision in ("fp32", "bf16")
     )
     noise = exact.var(0).mean() / settings.repeats
-    return "bf16" if (rounded - exact).square().mean() <= ROUNDING_SHARE * noise else "fp32"
+    return "bf16" if (rounded - exact).var(0).mean() <= ROUNDING_SHARE * noise else "fp32"
 
 
-def _margins(defence: Defence, settings: AttackSettings, images: Tensor, labels: Tensor) -> Tensor:
-    answers = defence.answers(images, DRAWS)
-    if reader := reader_for(settings, len(images)):
-        indices = torch.arange(len(images), device=images.device)
-        reader.fit(indices, defence.answers(images, reader.samples))
-        answers = torch.stack([reader.read(indices, answer) for answer in answers])
-    return margin(answers, labels)
+def _margins(defence: Defence, settings: AttackSettings, queries: Tensor, labels: Tensor) -> Tensor:
+    answers = [defence.answers(images, 1)[0] for images in queries]
+    if reader := reader_for(settings, len(labels)):
+        indices = torch.arange(len(labels), device=labels.device)
+        reader.fit(indices, defence.answers(queries[0], reader.samples))
+        answers = [reader.read(indices, answer) for answer in answers]
+    return margin(torch.stack(answers), labels)

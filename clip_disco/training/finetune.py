@@ -141,6 +141,10 @@ def _report_test(scores: Scores, untrained: Tensor | None, recipe: Recipe, recor
     entry: dict[str, Any] = {"event": "test", **scores.summary(), "interval": [accuracy.low, accuracy.high]}
     router = router_for(recipe.router, recipe.model.particles)
     lines = {f"Disco, {router}": accuracy, "All particles": accuracy_estimate(scores.ensemble)}
+    if recipe.model.particles > 1:
+        cost = paired_difference(scores.routed, scores.ensemble)
+        lines["Disco against all particles, paired"] = cost
+        entry["against_ensemble"] = asdict(cost)
     if untrained is not None and isinstance(recipe.model, AdapterModel):
         name = "class means" if recipe.model.head.trainable else "zero-shot"
         before, gain = accuracy_estimate(untrained), paired_difference(scores.routed, untrained)

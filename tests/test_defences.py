@@ -1,0 +1,115 @@
+import math
+
+import pytest
+import timm
+import torch
+from helpers import adapters, cnns, write_backbone
+from test_adapters import TOWERS
+from toy_models import Spy, brightness, grey, zeros
+
+from clip_disco import DiscoError
+from clip_disco.answers import margin
+from clip_disco.calibration import calibrate
+from clip_disco.config.recipe import CnnModel
+from clip_disco.defences.aaa import Aaa, fit_temperature
+from clip_disco.defences.foreign import Foreign
+from clip_disco.defences.noise import FeatureNoise, InputNoise, RegionVote
+from clip_disco.defences.routed import single
+from clip_disco.particles.cnn import CnnParticles
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+def foreign(model, images=None):
+    return Foreign(model, "logits", grey(0.5) if images is None else images, batch_size=4096, is_random=False)
+
+
+def stage_inputs(classifier, images):
+    shapes = []
+    answer = classifier.disturbed(images, lambda features: shapes.append(features.shape) or features)
+    torch.testing.assert_close(answer, classifier.answers(images, 1)[0])
+    return shapes
+
+
+def test_rnd_adds_fresh_clipped_gaussian_noise():
+    spy = Spy(brightness)
+    InputNoise(foreign(spy), 0.1, CPU).variant(0).answers(grey(0.5, 1.0), 200)
+    middle, white = spy.batches[-1].unflatten(0, (200, 2)).unbind(1)
+    assert middle.std(0).mean() == pytest.approx(0.1, abs=0.005) and middle.mean() == pytest.approx(0.5, abs=0.005)
+    assert white.max() == 1 and (white == 1).float().mean() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(("network", "channels"), [("mnist-cnn", [3, 32, 32, 64]), ("resnet18", [64, 64, 128, 256])])
+def test_rf_reaches_each_convolution_or_resnet_stage(network, channels):
+    particles = CnnParticles(CnnModel(backbone=network, particles=1), ["a", "b"]).eval()
+    assert [shape[1] for shape in stage_inputs(single(particles), torch.rand(2, 3, 32, 32))] == channels
+
+
+@pytest.mark.parametrize("tower", ["plain", "eva02"])
+def test_rf_reaches_every_token_of_every_block(tmp_path, tower):
+    particles = adapters(write_backbone(tmp_path, TOWERS[tower]), last_blocks=1).eval()
+    shapes = stage_inputs(single(particles), torch.rand(2, 3, 32, 32))
+    assert [shape[-2] for shape in shapes] == [17] * len(particles.tower.blocks)
+
+
+@pytest.mark.parametrize(("name", "stages"), [("test_vit", 6), ("resnet10t", 4), ("test_convnext", 4)])
+def test_rf_finds_the_stages_of_a_timm_model_and_leaves_no_hook(name, stages):
+    images = torch.rand(1, 3, 160, 160)
+    model = foreign(timm.create_model(name).eval(), images)
+    assert len(stage_inputs(model, images)) == stages
+    before = model.answers(images, 1)
+    assert not torch.equal(*FeatureNoise(model, 0.1, CPU).answers(images, 2)) and torch.equal(
+        before, model.answers(images, 1)
+    )
+
+
+def test_rf_says_that_it_needs_a_module():
+    with pytest.raises(DiscoError, match="rf needs a torch module"):
+        FeatureNoise(foreign(brightness), 0.1, CPU).answers(grey(0.5), 1)
+
+
+@pytest.mark.parametrize("kind", [InputNoise, FeatureNoise])
+def test_a_variant_has_its_own_draws(kind):
+    defence, images = kind(single(cnns().eval()), 0.1, CPU), torch.rand(2, 3, 32, 32)
+    first, again, other = (defence.variant(seed).answers(images, 2) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first[0], first[1])
+
+
+def test_rbc_is_the_majority_of_its_votes():
+    # One pixel of 0.45 in a cube of radius 0.25 is right 60% of the time.
+    vote = RegionVote(foreign(brightness), 0.25, CPU, votes=9).variant(0)
+    majority = sum(math.comb(9, right) * 0.6**right * 0.4 ** (9 - right) for right in range(5, 10))
+    assert vote.accuracy(grey(*[0.45] * 100, shape=(1, 1, 1)), zeros(100), 50).mean() == pytest.approx(
+        majority, abs=0.02
+    )
+    assert not vote.gives_scores and vote.answers(grey(0.1, 0.9), 1).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("is_sine", [False, True])
+def test_aaa_shows_the_misleading_gap_and_keeps_the_label(is_sine):
+    gaps = torch.linspace(0.01, 17.99, 200)
+    logits = torch.cat([torch.stack([torch.zeros(200), gaps], dim=1), torch.full((200, 8), -25.0)], dim=1)
+    bent = Aaa(foreign(brightness), is_sine, temperature=1.0).bend(logits)
+    centres = (gaps // 6 + 0.5) * 6
+    wanted = gaps - 4.2 * torch.sin(2 * math.pi * (gaps - centres) / 6) if is_sine else 2 * centres - gaps
+    assert (bent.argmax(1) == 1).all()
+    # At smaller gaps, keeping the top probability outweighs the bending.
+    assert (margin(bent, bent.argmax(1)) - wanted)[(wanted > 3) & (gaps > 2)].abs().max() < 0.2
+
+
+def test_the_temperature_undoes_overconfidence():
+    logits = torch.randn(20_000, 5) * 2
+    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    assert fit_temperature(2.5 * logits, labels) == pytest.approx(2.5, rel=0.1)
+
+
+@pytest.mark.parametrize("answer", [1e-3, 0.02, 0.03, 0.7])
+def test_calibration_finds_the_highest_level_within_the_drop(answer):
+    found = calibrate(lambda level: 0.01 * (level / answer) ** 2, 0.01, start=0.02, least=1e-4, most=1.0)
+    assert answer / 1.1 <= found.level <= answer and found.drop == 0.01 * (found.level / answer) ** 2
+
+
+def test_calibration_stops_at_its_limits():
+    assert calibrate(lambda level: 0.0, 0.01, 0.02, 1e-4, 1.0).level == 1
+    assert calibrate(lambda level: 0.5 if level else 0.002, 0.01, 0.02, 1e-4, 1.0).level == 0
