@@ -51,7 +51,7 @@ class Spy(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if len(self.wrong_at) >= self.budget:
             raise OutOfQueries
-        images = images.float().clamp(0, 1)
+        images = images.float().nan_to_num().clamp(0, 1)  # ART's l2 Square can divide by zero
         logits = self.network(images)
         distances = length(self.norm, images - self.clean).masked_fill(logits.argmax(1) == self.label, torch.inf)
         self.wrong_at += distances[: self.budget - len(self.wrong_at)].tolist()

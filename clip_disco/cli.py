@@ -2,16 +2,23 @@
 
 import argparse
 import logging
+import os
+import re
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from clip_disco.config.plan import Inspection, Plan
-from clip_disco.config.reading import read_settings
+from clip_disco.config.reading import Settings, read_settings
 from clip_disco.config.recipe import Recipe
+from clip_disco.config.shipped import find_recipe, shipped_recipes
+from clip_disco.config.use import Assembly, Exchange, Prediction, Serving
 from clip_disco.errors import DiscoError
+
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)  # as torch words it
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,8 +34,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with logging_redirect_tqdm([log]):
             options.run(options)
+    except BrokenPipeError:  # as in `clip-disco predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (DiscoError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        print(f"error: Out of memory. {options.memory_advice} What was saved is intact.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -40,12 +55,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="clip-disco",
         description="Train and attack classifiers that resist query-based black-box attacks.",
     )
+    parser.set_defaults(memory_advice="Lower batch_size.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     finetune = commands.add_parser("finetune", help="train a set of particles from a recipe")
-    finetune.add_argument("recipe", metavar="RECIPE.yaml")
+    finetune.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}")
     finetune.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/recipes.md")
-    finetune.set_defaults(run=_finetune)
+    finetune.set_defaults(run=_finetune, memory_advice="Raise train.accumulation, or lower train.batch_size.")
 
     attack = commands.add_parser("attack", help="measure a set and its baselines, or any model, under attack")
     attack.add_argument("overrides", nargs="*", metavar="SET_DIR [PLAN.yaml] key=value", help="see docs/plans.md")
@@ -61,11 +77,44 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("set_dir", metavar="SET_DIR", type=Path)
     inspect.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/inspect.md")
     inspect.set_defaults(run=_inspect)
+
+    predict = commands.add_parser("predict", help="classify image files and folders", epilog=_keys(Prediction))
+    predict.add_argument("set_dir", metavar="SET_DIR")
+    predict.add_argument("overrides", nargs="+", metavar="IMAGES... key=value", help="see docs/predict.md")
+    predict.set_defaults(run=_predict)
+
+    serve = commands.add_parser("serve", help="answer about images over HTTP", epilog=_keys(Serving))
+    serve.add_argument("set_dir", metavar="SET_DIR")
+    serve.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/serving.md")
+    serve.set_defaults(run=_serve)
+
+    export = commands.add_parser("export", help="write each particle as a PEFT adapter", epilog=_keys(Exchange))
+    export.add_argument("set_dir", metavar="SET_DIR")
+    export.add_argument("out", metavar="OUT", type=Path)
+    export.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/export.md")
+    export.set_defaults(run=_export)
+
+    assemble = commands.add_parser("assemble", help="make a set from PEFT adapter folders", epilog=_keys(Assembly))
+    assemble.add_argument("out", metavar="NEW_SET_DIR", type=Path)
+    assemble.add_argument("overrides", nargs="+", metavar="ADAPTER_DIRS... key=value", help="see docs/export.md")
+    assemble.set_defaults(run=_assemble)
     return parser
 
 
+def _keys(kind: type[Settings]) -> str:
+    return "keys and their defaults: " + ", ".join(f"{key}={field.default}" for key, field in kind.model_fields.items())
+
+
+def _paths_and_overrides(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """A file's name may hold `=` too."""
+    overrides = [word for word in words if re.match(r"[a-z_.]+=", word) and not os.path.lexists(word)]
+    if not (paths := [Path(word).expanduser() for word in words if word not in overrides]):
+        raise DiscoError("Name at least one file or folder")
+    return paths, overrides
+
+
 def _finetune(options: argparse.Namespace) -> None:
-    recipe = read_settings(Recipe, options.recipe, options.overrides)
+    recipe = read_settings(Recipe, find_recipe(options.recipe), options.overrides)
     _start_torch()
     from clip_disco.training.finetune import finetune
 
@@ -99,6 +148,40 @@ def _inspect(options: argparse.Namespace) -> None:
     from clip_disco.inspection.command import inspect_set
 
     inspect_set(options.set_dir.expanduser(), settings)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    paths, overrides = _paths_and_overrides(options.overrides)
+    settings = read_settings(Prediction, None, overrides)
+    _start_torch()
+    from clip_disco.serving.predict import predict
+
+    predict(options.set_dir, paths, settings)
+
+
+def _serve(options: argparse.Namespace) -> None:
+    settings = read_settings(Serving, None, options.overrides)
+    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+        raise DiscoError("serve needs its extra: pip install 'clip-disco[serve]'")
+    _start_torch()
+    from clip_disco.serving.server import serve
+
+    serve(options.set_dir, settings)
+
+
+def _export(options: argparse.Namespace) -> None:
+    settings = read_settings(Exchange, None, options.overrides)
+    from clip_disco.exchange.export import export_set
+
+    export_set(options.set_dir, options.out.expanduser(), settings)
+
+
+def _assemble(options: argparse.Namespace) -> None:
+    paths, overrides = _paths_and_overrides(options.overrides)
+    settings = read_settings(Assembly, None, overrides)
+    from clip_disco.exchange.assemble import assemble_set
+
+    assemble_set(options.out.expanduser(), paths, settings)
 
 
 def _start_torch() -> None:

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,6 +24,9 @@ from clip_disco.particles.identity import BackboneIdentity
 
 FORMAT_VERSION = 2  # version 1 lacks the gated router's keys, whose defaults describe its sets
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
+# Two files cannot be replaced in one step. Until the new manifest is in place, the old one finds its weights here.
+OLD_WEIGHTS = "particles.old.safetensors"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Manifest(Settings):
@@ -56,11 +62,30 @@ def save_set(folder: Path, particles: Particles, recipe: Recipe, data_digest: st
         data_digest=data_digest,
         weights_sha256=hashlib.sha256(weights).hexdigest(),
     )
-    write_atomically({folder / WEIGHTS: weights, folder / MANIFEST: manifest.model_dump_json(indent=1).encode()})
+
+    def keep_old_weights() -> None:
+        with suppress(DiscoError):
+            _matching_weights(folder, read_manifest(folder))[0].replace(folder / OLD_WEIGHTS)
+
+    contents = {folder / WEIGHTS: weights, folder / MANIFEST: manifest.model_dump_json(indent=1).encode()}
+    write_atomically(contents, keep_old_weights)
+    (folder / OLD_WEIGHTS).unlink(missing_ok=True)
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def locate(location: str | Path) -> Path:
+    """A folder as it is, or the downloaded copy of a set on the Hugging Face Hub."""
+    folder = Path(location).expanduser()
+    # A slip such as runs/dmeo must not fetch a stranger's set.
+    if isinstance(location, Path) or not HUB_NAME.fullmatch(location) or Path(folder.parts[0]).exists():
+        return folder
+    try:
+        return Path(huggingface_hub.snapshot_download(location, allow_patterns=[MANIFEST, WEIGHTS]))
+    except Exception as error:  # the Hub client passes on the errors of its HTTP library
+        raise DiscoError(f"{location} is not a folder, and did not load from the Hugging Face Hub: {error}") from None
+
+
+def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
+    path = folder / name
     if not path.is_file():
         raise DiscoError(f"{folder} is not a trained set: it has no {MANIFEST}")
     try:
@@ -77,13 +102,20 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_weights(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
-    path = folder / WEIGHTS
-    if not path.is_file():
-        raise DiscoError(f"{path} is missing")
-    weights = path.read_bytes()
-    if hashlib.sha256(weights).hexdigest() != manifest.weights_sha256:
-        raise DiscoError(f"{path} is cut short or altered: its checksum is not the one in {MANIFEST}")
-    return safetensors.torch.load(weights)
+    return safetensors.torch.load(weights_bytes(folder, manifest))
+
+
+def weights_bytes(folder: Path, manifest: Manifest) -> bytes:
+    return _matching_weights(folder, manifest)[1]
+
+
+def _matching_weights(folder: Path, manifest: Manifest) -> tuple[Path, bytes]:
+    for path in filter(Path.is_file, (folder / WEIGHTS, folder / OLD_WEIGHTS)):
+        if hashlib.sha256(weights := path.read_bytes()).hexdigest() == manifest.weights_sha256:
+            return path, weights
+    if not (folder / WEIGHTS).is_file():
+        raise DiscoError(f"{folder / WEIGHTS} is missing")
+    raise DiscoError(f"{folder / WEIGHTS} is cut short or altered: its checksum is not the one in {MANIFEST}")
 
 
 def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = None) -> Particles:
@@ -94,7 +126,7 @@ def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = No
         if isinstance(model, CnnModel):
             particles: Particles = CnnParticles(model, manifest.classes)
         else:
-            particles = _empty_adapters(model, manifest, state, pretrained)
+            particles = empty_adapters(manifest, state, pretrained)
     shapes = {name: tensor.shape for name, tensor in particles.own_state().items()}
     if shapes != {name: tensor.shape for name, tensor in state.items()}:
         raise DiscoError(f"{folder / WEIGHTS} does not hold the model that {MANIFEST} describes")
@@ -102,17 +134,20 @@ def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = No
     return particles.eval().requires_grad_(False)
 
 
-def _empty_adapters(
-    model: AdapterModel, manifest: Manifest, state: dict[str, Tensor], pretrained: str | None
-) -> Particles:
+def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str | None) -> Particles:
+    """On the manifest's backbone, with a head of the shape of the one in `state`."""
     # open_clip takes seconds to import, and sets of CNNs do without it.
     from clip_disco.particles.adapters import AdapterParticles
     from clip_disco.particles.backbone import LOCAL, load_backbone
     from clip_disco.particles.head import Head
 
-    if manifest.backbone is None or "head.weight" not in state:
+    model = manifest.recipe.model
+    if not isinstance(model, AdapterModel) or manifest.backbone is None or "head.weight" not in state:
         raise DiscoError(f"{MANIFEST} describes adapters, but the set has no backbone fingerprint or no head")
     if pretrained:
+        pretrained = str(Path(pretrained).expanduser())
+        if ":" in model.backbone and not Path(pretrained).is_dir():
+            raise DiscoError(f"pretrained: the backbone {model.backbone} brings its own weights, so name its folder")
         moved: dict[str, Any] = (
             {"backbone": LOCAL + pretrained} if Path(pretrained).is_dir() else {"pretrained": pretrained}
         )

@@ -1,4 +1,4 @@
-# The paper's ImageNet set: five rank-4 adapters on every MLP layer of OpenAI's ViT-B/32, answering 2 of 5.
+# Five rank-4 adapters on every MLP layer of OpenAI's ViT-B/32.
 #
 # ImageNet-1k on the Hub is gated, and about 160 GB. Accept its terms at
 # https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
@@ -35,5 +35,6 @@ train:
   precision: auto               # bf16 where the hardware has it
 
 router:
-  policy: subset
-  size: 2                       # larger is more accurate, slower and less noisy
+  policy: gated                 # one pass for each answer; `subset` is the paper's router
+  size: 2                       # adapters active at each layer
+  clean_drop: 0.0075            # the accuracy given up for noise, as measured on validation images

@@ -1,4 +1,4 @@
-# Five rank-4 adapters on the last 4 blocks of OpenAI's ViT-B/32, answering 2 of 5. The 8 blocks below
+# Five rank-4 adapters on the last 4 blocks of OpenAI's ViT-B/32. The 8 blocks below
 # run once for all particles and need no backward pass.
 #
 # ImageNet-1k on the Hub is gated, and about 160 GB. Accept its terms at
@@ -36,5 +36,6 @@ train:
   precision: auto               # bf16 where the hardware has it
 
 router:
-  policy: subset
-  size: 2                       # larger is more accurate, slower and less noisy
+  policy: gated                 # one pass for each answer; `subset` is the paper's router
+  size: 2                       # adapters active at each layer
+  clean_drop: 0.0075            # the accuracy given up for noise, as measured on validation images

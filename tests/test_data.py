@@ -94,6 +94,7 @@ def test_clutter_is_passed_over_and_accents_match(tmp_path, caplog):
         (["train/a.png", "test/a.png"], "has no class folders"),
         (["seg_train/x/a.png", "seg_test/x/a.png"], "look like splits"),
         (["train/steam/a.png", "bus/a.png"], "looks like a split"),
+        (["train/cat/a.png", "val/Cat/a.png"], "'cat' is spelled 'Cat'"),
         (["train/x/a.png", "val/x/a.png", "valid/x/a.png"], "both name the validation split"),
     ],
 )
@@ -148,14 +149,27 @@ def test_class_names_become_distinct_words(caplog):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_images_are_decoded_only_as_they_are_used(tmp_path, monkeypatch, workers):
+def test_images_are_decoded_only_as_they_are_used(tmp_path, monkeypatch, workers, caplog):
     (put_images(tmp_path, "x/a.png", "x/b.png") / "x/b.png").write_bytes(b"not an image")
     monkeypatch.setattr(batches, "KEEP_BYTES", 8 * 8 * 3)
     data = Batches(source(tmp_path).splits["train"], SMALL, CPU, workers=workers, keep=True)
     stream = data.at([np.array([0]), np.array([1])])
-    assert next(stream)[0].shape == (1, 3, 8, 8)
-    with pytest.raises(DiscoError, match=r"^Cannot read the image .*b\.png"):
-        next(stream)
+    assert next(stream)[0].shape == (1, 3, 8, 8) and not caplog.text
+    assert not list(stream) and list(data.unreadable) == [1] and "b.png" in caplog.text
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_an_unreadable_image_is_left_out_or_filled_in_and_named_once(tmp_path, keep, caplog):
+    whole = (put_images(tmp_path, "x/a.png", "x/b.png", "y/c.png") / "x/b.png").read_bytes()
+    (tmp_path / "x/b.png").write_bytes(whole[:45])
+    images = source(tmp_path).splits["train"]
+    dropping = Batches(images, SMALL, CPU, keep=keep)
+    assert [labels.tolist() for _ in range(2) for _, labels in dropping] == [[0, 1]] * 2
+    assert caplog.text.count("b.png") == 1 and dropping.readable().tolist() == [0, 2]
+    assert [labels.tolist() for _, labels in Batches(images, SMALL, CPU, keep=keep, fills=True)] == [[0, 1, 1]]
+    shutil.rmtree(tmp_path)
+    with pytest.raises(DiscoError, match="3 images in a row are unreadable"):
+        list(Batches(images, SMALL, CPU))
 
 
 def test_a_kept_set_gives_the_same_batches(colours):
@@ -176,7 +190,7 @@ def test_pixels_equal_open_clips(size, resize):
 def stored(image, kind, **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
-    return decode({"bytes": file.getvalue(), "path": None}, SMALL, 0).int()
+    return decode({"bytes": file.getvalue(), "path": None}, SMALL).int()
 
 
 def test_pixel_formats_give_the_same_picture():
@@ -193,6 +207,8 @@ def test_pixel_formats_give_the_same_picture():
         stored(picture, "PNG", exif=b"Exif\0\0broken"),
     ):
         assert (variant == torch.tensor(levels)).all()
+    assert (stored(picture.convert("RGB"), "WEBP", lossless=True) == torch.tensor(levels)).all()
+    assert (stored(picture.convert("RGB").convert("CMYK"), "JPEG", quality=100) - torch.tensor(levels)).abs().max() <= 2
     assert (stored(Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "PNG") == 255).all()
 
 

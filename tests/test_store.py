@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from helpers import FORMAT_1, adapters, weights, write_backbone
@@ -123,6 +124,22 @@ def test_gradients_reach_the_pixels(clip_set):
     images = torch.rand(2, 3, 32, 32, requires_grad=True)
     clip_disco.load(clip_set)(images)[:, 0].sum().backward()
     assert images.grad.flatten(1).any(1).all()
+
+
+def test_a_hub_name_loads_but_a_slip_in_a_folders_name_does_not_download(tmp_path, cnn_set, monkeypatch):
+    def download(name, allow_patterns):
+        assert set(allow_patterns) == {"set.json", "particles.safetensors"}
+        if name != "team/colours":
+            raise ConnectionError("no route")
+        return str(cnn_set)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    assert clip_disco.load("team/colours").classes == ["blue", "green", "red"]
+    for name, message in (("team/other", "Hugging Face Hub: no route"), ("runs/dmeo", "not a trained set")):
+        with pytest.raises(DiscoError, match=message):
+            clip_disco.load(name)
 
 
 def test_a_set_of_format_version_1_opens_whole():

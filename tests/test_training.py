@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 import torch
@@ -20,6 +19,7 @@ from clip_disco import hardware, store
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import Recipe
 from clip_disco.particles.backbone import load_backbone
+from clip_disco.particles.tower import Route
 from clip_disco.training import measure
 from clip_disco.training.schedule import Schedule
 
@@ -104,6 +104,12 @@ def test_each_objective_learns_something_of_its_own(tmp_path, clip_run, colours,
     assert len(checksums) == len(runs)
 
 
+def test_an_adapter_that_the_backbone_never_uses_is_named(tmp_path, clip_run, monkeypatch, capsys):
+    adapts = Route.adapts
+    monkeypatch.setattr(Route, "adapts", lambda self, block, layer: layer != "c_proj" and adapts(self, block, layer))
+    assert "never uses adapters.1.c_proj" in refusal(capsys, "finetune", RECIPE, f"output_dir={tmp_path}", *clip_run)
+
+
 def test_one_particle_is_the_single_model_baseline(tmp_path, colours):
     model = clip_disco.load(finetune(tmp_path, *cnn_overrides(colours), "model.particles=1", "train.objective=divdis"))
     images = torch.rand(2, 3, 16, 16)
@@ -122,8 +128,8 @@ def test_a_trainable_head_starts_from_class_means_and_trains(tmp_path, clip_run)
 def test_the_best_step_on_validation_is_saved(tmp_path, clip_run, monkeypatch):
     score, states = measure.HeldOut.score, []
 
-    def second_is_best(self, precision):
-        scores = score(self, precision)
+    def second_is_best(self, *arguments):
+        scores = score(self, *arguments)
         if self.role == "validation":
             states.append({name: tensor.clone() for name, tensor in self.particles.own_state().items()})
             scores.routed.fill_(len(states) == 2)

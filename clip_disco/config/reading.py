@@ -14,12 +14,13 @@ from clip_disco.errors import DiscoError
 MAX_FILE_BYTES = 8 * 2**20  # room for a description of each of 21,000 classes
 NULL = re.compile(r"^(null|Null|NULL|~)$")  # not an empty value: that is more often one left out
 
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 Item = TypeVar("Item")
-OneOrMore = Annotated[
-    list[Item],
-    Field(min_length=1),
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-]
+OneOrMore = Annotated[list[Item], Field(min_length=1), BeforeValidator(as_list)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeFloat,
@@ -14,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from clip_disco.config.reading import OneOrMore, Radius, Seed, Settings
+from clip_disco.config.reading import OneOrMore, Radius, Seed, Settings, as_list
 from clip_disco.errors import DiscoError
 
 Precision = Literal["fp32", "bf16"]
@@ -141,6 +142,8 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     validate_every: PositiveInt | None = None
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    log_with: Annotated[list[Text], BeforeValidator(as_list)] = Field(default=[])
     svgd: SvgdSettings = SvgdSettings()
     divdis: DivDisSettings = DivDisSettings()
     divreg: DivRegSettings = DivRegSettings()

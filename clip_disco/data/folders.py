@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from datasets import ClassLabel, Dataset, Features, Image, Value
@@ -34,11 +34,21 @@ def sort_classes(names: Iterable[str]) -> list[str]:
 
 
 def read_image_folders(root: Path) -> dict[str, Dataset]:
-    """A table of paths and labels for each split. All splits share one class list."""
     found = {split: _class_files(folder) for split, folder in _split_folders(root).items()}
+    if not any(found.values()):
+        raise DiscoError(
+            f"{root} has no images in class folders: expected {root / '<class>' / '<image>'}, or a CSV of labels"
+        )
+    return image_tables(found)
+
+
+def image_tables(found: Mapping[str, Mapping[str, list[str]]]) -> dict[str, Dataset]:
+    """Split -> class -> paths, as a table of paths and labels for each split. All splits share one class list."""
     classes = sort_classes(name for files in found.values() for name in files)
-    if not classes:
-        raise DiscoError(f"{root} has no images in class folders: expected {root / '<class>' / '<image>'}")
+    trained = {name.casefold(): name for name in found.get("train", ())}
+    for name in classes:
+        if name.casefold() in trained and name not in found["train"]:
+            raise DiscoError(f"The class {trained[name.casefold()]!r} is spelled {name!r} in another split: rename one")
     features = Features({"image": Value("string"), "label": ClassLabel(names=classes)})
     tables = {}
     for split, files in found.items():
@@ -53,22 +63,22 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """macOS stores accents apart from their letters; the same name must match on every system."""
     return unicodedata.normalize("NFC", name)
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
     splits: dict[str, Path] = {}
     others = []
-    for folder in _subfolders(root):
+    for folder in subfolders(root):
         split = SPLIT_NAMES.get(folder.name.lower())
         # A folder named `train` that holds images itself is a class: trains, beside cars and buses.
-        if split is None or not _subfolders(folder):
+        if split is None or not subfolders(folder):
             others.append(folder)
         elif split in splits:
             raise DiscoError(f"{splits[split]} and {folder} both name the {split} split: keep one")
@@ -92,34 +102,38 @@ def _check_are_classes(folders: list[Path]) -> None:
     """Splits taken for classes would train, without complaint, a classifier of train against test."""
     if folders and all(folder.name.lower() in SPLIT_NAMES for folder in folders):
         raise DiscoError(f"{folders[0]} has no class folders: expected {folders[0] / '<class>' / '<image>'}")
-    nested = [folder.name for folder in folders if _subfolders(folder)]
+    nested = [folder.name for folder in folders if subfolders(folder)]
     trains, others = ([name for name in nested if re.search(words, name.lower())] for words in ("train", "test|val"))
     if trains and others and len(nested) == len(folders) <= 4:
         raise DiscoError(f"{trains[0]} and {others[0]} look like splits: name them train, validation and test")
 
 
 def _holds_images(folder: Path) -> bool:
-    return any(map(_is_image, _files_below(folder)))
+    return any(images_below(folder))
 
 
-def _files_below(folder: Path) -> Iterator[str]:
+def images_below(folder: Path) -> Iterator[str]:
+    return filter(is_image, files_below(folder))
+
+
+def files_below(folder: Path) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         folders[:] = filter(_is_visible, folders)
         yield from (f"{parent}{os.sep}{name}" for name in names if _is_visible(name))
 
 
-def _is_image(path: str) -> bool:
+def is_image(path: str) -> bool:
     return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
 def _class_files(split: Path) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
-    unused = [str(path) for path in split.iterdir() if _is_visible(path.name) and _is_image(path.name)]
-    for folder in _subfolders(split):
-        paths = sorted(_files_below(folder), key=_composed)
-        unused += [path for path in paths if not _is_image(path)]
-        if images := [path for path in paths if _is_image(path)]:
-            files.setdefault(_composed(folder.name), []).extend(images)
+    unused = [str(path) for path in split.iterdir() if _is_visible(path.name) and is_image(path.name)]
+    for folder in subfolders(split):
+        paths = sorted(files_below(folder), key=composed)
+        unused += [path for path in paths if not is_image(path)]
+        if images := [path for path in paths if is_image(path)]:
+            files.setdefault(composed(folder.name), []).extend(images)
         else:
             unused.append(str(folder))
     if unused and files:

@@ -1,6 +1,7 @@
 """An image file -> pixels of the size that a model takes."""
 
 import io
+import math
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -72,17 +73,32 @@ def check_pixels(images: Tensor) -> None:
             )
 
 
-def decode(stored: dict[str, Any] | None, preprocess: Preprocess, row: int) -> Tensor:
-    """Read one undecoded `datasets` image, {"bytes": ..., "path": ...}, as uint8 pixels."""
+class TooManyPixels(DiscoError):
+    pass
+
+
+def decode(
+    stored: dict[str, Any] | None, preprocess: Preprocess, name: str = "", max_pixels: float = math.inf
+) -> Tensor:
+    """Read one undecoded `datasets` image, {"bytes": ..., "path": ...}, as uint8 pixels. `name` stands for a path."""
+    problem = f"Cannot read the image {(stored and stored['path']) or name}"
     if not stored or not (stored["bytes"] or stored["path"]):
-        raise DiscoError(f"Row {row} of the data has no image")
+        raise DiscoError(f"{problem}: it is empty")
     try:
         with Image.open(
             io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"], formats=IMAGE_FORMATS
         ) as image:
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError(f"{image.width} x {image.height} is over {max_pixels:,} pixels")
             return preprocess.to_uint8(image)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DiscoError(f"Cannot read the image {stored['path'] or f'in row {row}'}: {error}") from None
+    except Image.DecompressionBombError as error:
+        raise TooManyPixels(f"{problem}: {error}") from None
+    except Image.UnidentifiedImageError:
+        raise DiscoError(f"{problem}: it is none of {', '.join(IMAGE_FORMATS)}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise DiscoError(f"{problem}: {error}") from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

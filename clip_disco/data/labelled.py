@@ -36,8 +36,8 @@ class LabelledImages:
     def read(self, positions: np.ndarray, preprocess: Preprocess) -> Tensor:
         """[B, C, H, W] uint8 pixels."""
         rows = self.rows[positions].tolist()
-        stored = self.table[rows]["image"]
-        return torch.stack([decode(image, preprocess, row) for image, row in zip(stored, rows, strict=True)])
+        stored = zip(self.table[rows]["image"], rows, strict=True)
+        return torch.stack([decode(image, preprocess, f"in row {row}") for image, row in stored])
 
     def file_names(self) -> Iterator[str]:
         """The file name of each row of the table that has one, without its folders."""
@@ -50,10 +50,7 @@ class LabelledImages:
         found = hashlib.sha256(self.labels.astype("<i8").tobytes())
         for batch in self.table.select(self.rows).iter(1024):
             for stored in filter(None, batch["image"]):
-                status = None if stored["bytes"] else Path(stored["path"]).stat()
-                found.update(
-                    stored["bytes"] or repr(status and (stored["path"], status.st_size, status.st_mtime_ns)).encode()
-                )
+                found.update(stored["bytes"] or _file_state(stored["path"]))
         return found.hexdigest()
 
     def relabel(self, own_classes: Sequence[str], classes: Sequence[str]) -> Self:
@@ -70,3 +67,8 @@ class LabelledImages:
                 f"The set's classes start with {list(classes[:5])}."
             )
         return replace(self, labels=np.array([index.get(name, -1) for name in own_classes])[self.labels])
+
+
+def _file_state(path: str | None) -> bytes:
+    status = Path(path).stat() if path and Path(path).exists() else None
+    return repr(status and (path, status.st_size, status.st_mtime_ns)).encode()

@@ -1,4 +1,4 @@
-"""Open a Hub data set, a Parquet folder, an image folder or the bundled digits as labelled splits."""
+"""Open a Hub data set, a Parquet folder, an image folder, a CSV of labels or the bundled digits as labelled splits."""
 
 import logging
 import re
@@ -13,6 +13,7 @@ from datasets import ClassLabel, Dataset, Image
 from clip_disco.config.recipe import SourceSettings
 from clip_disco.data.class_names import imagenet_synsets_for
 from clip_disco.data.folders import SPLIT_NAMES, read_image_folders, sort_classes
+from clip_disco.data.label_files import LABEL_SUFFIXES, check_agrees_with_folders, find_label_files, read_label_files
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.errors import DiscoError
 
@@ -37,9 +38,12 @@ def open_source(settings: SourceSettings) -> Source:
     elif folder.is_dir():
         folder = folder.resolve()
         location = str(folder)
-        tables = _read_parquet(folder, settings) if _holds_parquet(folder) else read_image_folders(folder)
+        tables = _read_parquet(folder, settings) if _holds_parquet(folder) else _read_images(folder, settings)
+    elif folder.is_file() and folder.suffix.lower() in LABEL_SUFFIXES:
+        location = str(folder.parent.resolve() / folder.name)
+        tables = read_label_files([Path(location)], settings)
     elif folder.exists():
-        raise DiscoError(f"data.source: {location} is a file; name the folder that holds the data")
+        raise DiscoError(f"data.source: {location} is a file; name a CSV of labels, or the folder that holds the data")
     elif HUB_NAME.fullmatch(location):
         tables = _read_hub(settings)
     else:
@@ -48,6 +52,23 @@ def open_source(settings: SourceSettings) -> Source:
     if not splits:
         raise DiscoError(f"data.source: {location} has no labelled images")
     return Source(location, imagenet_synsets_for(classes) or classes, splits)
+
+
+def _read_images(folder: Path, settings: SourceSettings) -> dict[str, Dataset]:
+    """Class folders or, where there are none, the CSV files beside the images."""
+    label_files = find_label_files(folder)
+    try:
+        tables = read_image_folders(folder)
+    except DiscoError:
+        if not label_files:
+            raise
+        return read_label_files(label_files, settings)
+    classes = next(iter(tables.values())).features["label"].names
+    if label_files and len(classes) == 1:  # such as images/ beside labels.csv
+        return read_label_files(label_files, settings)
+    for path in label_files:
+        check_agrees_with_folders(path, classes, settings)
+    return tables
 
 
 def _digits() -> Dataset:
@@ -98,6 +119,8 @@ def _known_splits(tables: dict[str, Dataset]) -> dict[str, Dataset]:
 
 def _pick_column(table: Dataset, key: str, chosen: str | None, kind: type, usual: tuple[str, ...]) -> str:
     typed = [name for name, feature in table.features.items() if isinstance(feature, kind)]
+    if table.column_names == ["image", "label"] and len(typed) == 1:
+        return typed[0]  # as made from folders or a CSV, whose own columns `chosen` names
     candidates = [chosen] if chosen else [name for name in table.column_names if name.lower() in usual] or typed
     if len(candidates) != 1 or candidates[0] not in table.column_names:
         raise DiscoError(f"Set data.{key} to one of the data's columns: {table.column_names}")

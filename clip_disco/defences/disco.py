@@ -67,12 +67,12 @@ def load(
     router: Mapping[str, Any] | None = None,
     pretrained: str | Path | None = None,
 ) -> Disco:
-    """Load a trained set as a module from [0, 1] pixels to logits.
+    """Load a trained set, from a folder or a Hub name, as a module from [0, 1] pixels to logits.
 
     `seed` fixes the draws, for experiments only: whoever knows it knows every route. `router` overrides keys
     of the recipe's router. `pretrained` names the backbone's weights where they have moved.
     """
-    folder = Path(path).expanduser()
+    folder = store.locate(path)
     manifest = store.read_manifest(folder)
     router = manifest.recipe.router.model_dump() | dict(router or {})
     options = validate(_LoadOptions, {"precision": precision, "seed": seed, "router": router})

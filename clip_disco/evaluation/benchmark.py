@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -107,8 +108,11 @@ class Benchmark:
             seed = derive_seed(plan.seed, "selection")
             set_seed(seed % 2**32)
             judges = {name: defence.variant(seed) for name, defence in self.defences.items()}
-            parts = batches.at(np.split(np.arange(len(batches)), range(SCAN_BATCH, len(batches), SCAN_BATCH)))
-            return vars(select_reliable(judges, parts, wanted, plan.clean_images, plan.draws))
+            found = select_reliable(
+                judges, batches.at(batches.in_order(SCAN_BATCH)), wanted, plan.clean_images, plan.draws
+            )
+            positions = batches.readable()[found.positions].tolist()
+            return vars(replace(found, positions=positions, unreadable=list(batches.unreadable.values())))
 
         self.wanted = wanted
         self.chosen = Selection(**self.work.remembered("images", (*key, wanted, plan.clean_images), select))

@@ -10,15 +10,18 @@ from clip_disco.config.reading import validate
 from clip_disco.defences.base import Defence
 from clip_disco.evaluation.harness import why_not
 
-SUITE_FOR_SCORES: dict[Norm, AttackName] = {"linf": "square-linf", "l2": "square-l2", "l0": "sparse-rs"}
-SUITE_FOR_LABELS: dict[Norm, AttackName] = {"linf": "rays", "l2": "hopskipjump", "l0": "spaevo"}
-SUITE_TRANSFERS: dict[Norm, list[AttackName]] = {
-    "linf": ["transfer", "transfer-momentum"],
-    "l2": ["transfer-l2"],
-    "l0": [],
+# The standard suite. Each norm's first attack runs plain, and each faces a noisy defence with the strategy beside it.
+FOR_SCORES: dict[Norm, dict[AttackName, str]] = {
+    "linf": {"square-linf": "denoise+large-steps", "signhunter-linf": "remeasure+large-steps"},
+    "l2": {"square-l2": "denoise+large-steps", "signhunter-l2": "remeasure+large-steps"},
+    "l0": {"sparse-rs": "denoise+large-steps"},
 }
-SUITE_STRATEGIES = ["plain", "remeasure+large-steps", "denoise+large-steps"]
-FROM_TRANSFER = "transfer-start+remeasure+large-steps"
+FOR_LABELS: dict[Norm, dict[AttackName, str]] = {
+    "linf": {"rays": "large-steps"},
+    "l2": {"hopskipjump": "large-steps"},
+    "l0": {"spaevo": "eot"},
+}
+TRANSFERS: dict[Norm, list[AttackName]] = {"linf": ["transfer", "transfer-momentum"], "l2": ["transfer-l2"], "l0": []}
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,11 @@ def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool) 
     options = plan.model_dump(include=set(AttackOptions.model_fields))
     jobs = []
     for name, defence in defences.items():
-        sees_scores = defence.gives_scores and plan.answer != "label"
-        strategies = plan.strategies or (
-            ["plain"] if plan.attacks else _suite_strategies(name, sees_scores, has_surrogate)
-        )
+        asked = list(product(plan.attacks, ["plain"])) if plan.attacks else _suite(plan, name, defence, has_surrogate)
+        if plan.strategies:
+            asked = list(product(dict(asked), plan.strategies))
         runs = dict.fromkeys(
-            (attack, effective_strategy(strategy, attack, defence.is_random))
-            for attack, strategy in product(plan.attacks or _suite_attacks(plan, sees_scores), strategies)
+            (attack, effective_strategy(wanted, attack, defence.is_random)) for attack, wanted in asked
         )
         for attack, strategy in runs:
             radii = plan.radii[KINDS[attack].norm]
@@ -51,14 +52,17 @@ def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool) 
     return jobs
 
 
-def _suite_attacks(plan: Plan, sees_scores: bool) -> list[AttackName]:
-    querying = SUITE_FOR_SCORES if sees_scores else SUITE_FOR_LABELS
-    return [attack for norm in plan.radii for attack in (querying[norm], *SUITE_TRANSFERS[norm])]
-
-
-def _suite_strategies(defence: str, sees_scores: bool, has_surrogate: bool) -> list[str]:
-    if not sees_scores:
-        return ["plain", "large-steps", "eot"]
-    if defence in ("single", "ensemble"):  # they stand for comparison, and fall to the plain attack
-        return ["plain"]
-    return [*SUITE_STRATEGIES, *["reverse"] * defence.startswith("aaa"), *[FROM_TRANSFER] * has_surrogate]
+def _suite(plan: Plan, name: str, defence: Defence, has_surrogate: bool) -> list[tuple[AttackName, str]]:
+    runs: list[tuple[AttackName, str]] = []
+    for norm in plan.radii:
+        querying = (FOR_SCORES if defence.gives_scores and plan.answer != "label" else FOR_LABELS)[norm]
+        first = next(iter(querying))
+        runs.append((first, "plain"))
+        if name.startswith("aaa"):
+            runs.append((first, "reverse"))
+        runs += [(attack, strategy if defence.is_random else "plain") for attack, strategy in querying.items()]
+        # One n/a row is enough to show that transfer was not measured.
+        runs += [(attack, "plain") for attack in TRANSFERS[norm][: None if has_surrogate else 1]]
+        if has_surrogate and defence.is_random:
+            runs.append((first, "transfer-start"))
+    return runs

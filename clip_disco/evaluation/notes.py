@@ -18,6 +18,8 @@ def run_notes(
         f"{chosen.dropped} others were dropped. Clean accuracy is over the {scanned} images scanned.",
         f"Attacks are untargeted. An answer shows {shown}{', and queries have 8 bits' * plan.quantize}.",
     ]
+    if chosen.unreadable:
+        notes.append(f"{len(chosen.unreadable)} unreadable images were left out. {' '.join(chosen.unreadable[:5])}")
     if count < wanted:
         notes.append(f"The plan asks for {wanted} images, but the data has only {count} reliable ones.")
     if plan.trials > 1:

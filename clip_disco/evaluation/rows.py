@@ -9,8 +9,8 @@ import torch
 from clip_disco.defences.base import Defence
 from clip_disco.evaluation.jobs import Job
 from clip_disco.evaluation.results import CurvePoint, Row
-from clip_disco.evaluation.saved_work import read_tensors
 from clip_disco.evaluation.selection import Selection
+from clip_disco.files import read_tensors
 from clip_disco.intervals import accuracy_estimate
 
 

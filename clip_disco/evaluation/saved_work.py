@@ -12,12 +12,11 @@ import safetensors.torch
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.harness import Outcome
-from clip_disco.files import write_atomically
+from clip_disco.files import read_tensors, write_atomically
 
 IMAGES_FOLDER, WORK_FOLDER = "adversarial", "work"
 
@@ -34,15 +33,6 @@ def _source_digest() -> bytes:
     """Of this package, so that an upgraded or edited attack runs afresh."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
-
-
-def read_tensors(path: Path, *names: str) -> dict[str, Tensor]:
-    """Those named, or all."""
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in names or file.keys()}
-    except (SafetensorError, FileNotFoundError) as error:
-        raise DiscoError(f"Cannot read {path}: {error}. Remove it, and the attack command redoes that part.") from None
 
 
 class SavedWork:

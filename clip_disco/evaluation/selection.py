@@ -1,6 +1,6 @@
 """Choose the images to attack: those that every defence classifies correctly on every draw."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ class Selection:
     positions: list[int]  # in the held-out images
     dropped: int  # unreliable images passed over on the way
     clean_scores: dict[str, list[float]]  # for each defence, on all the images that were scanned
+    unreadable: Sequence[str] = ()  # why, for each image that the scan left out
 
 
 @torch.no_grad()

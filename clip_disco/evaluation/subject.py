@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
 from accelerate.utils import set_seed
 from torch import Tensor
@@ -12,7 +11,8 @@ from clip_disco import store
 from clip_disco.answers import Model
 from clip_disco.config.plan import HeldOutData, Plan
 from clip_disco.config.recipe import AdapterModel
-from clip_disco.data.images import Preprocess, to_unit_range
+from clip_disco.data.batches import Batches
+from clip_disco.data.images import Preprocess
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.defences.base import Classifier
 from clip_disco.defences.disco import load
@@ -59,9 +59,8 @@ class Subject:
         return base
 
     def examples(self) -> tuple[Tensor, Tensor]:
-        first = self.images.first(EXAMPLES)
-        pixels = to_unit_range(first.read(np.arange(len(first)), self.preprocess))
-        return pixels.to(self.device), torch.tensor(first.labels, dtype=torch.long, device=self.device)
+        batches = Batches(self.images, self.preprocess, self.device)
+        return next(batches.at(batches.in_order(EXAMPLES)))
 
     def validation(self) -> LabelledImages:
         data = self.plan.data
@@ -112,7 +111,7 @@ def _other_set(subject: Subject, key: str, folder: str) -> Particles:
     other = load(folder, device=subject.device, pretrained=subject.plan.pretrained)
     if (other.classes, other.preprocess) != (subject.classes, subject.preprocess):
         raise DiscoError(f"{key}: {folder} has other classes or preprocessing than the attacked model")
-    subject.identity += [key, store.read_manifest(Path(folder).expanduser()).weights_sha256]
+    subject.identity += [key, store.read_manifest(store.locate(folder)).weights_sha256]
     return other.particles
 
 

@@ -54,13 +54,15 @@ def _study(
 ) -> Survey:
     device = default_device()
     model = load(set_dir, device=device, seed=settings.seed, router=settings.router, pretrained=settings.pretrained)
-    found = survey(model, Batches(images, model.preprocess, device), settings.draws, settings.seed)
+    batches = Batches(images, model.preprocess, device)
+    found = survey(model, batches, settings.draws, settings.seed)
+    images = images.take(batches.readable())
     _print_survey(found, settings)
     plot_diversity(found, folder / "diversity.png")
     plot_confusion(found, model.classes, folder / "confusion.png")
     usual_steps = 16 if manifest.backbone and device.type == "cpu" else 46  # both put a grid point on the image
     steps = usual_steps if settings.region_steps is None else settings.region_steps
-    if steps and (regions := decision_regions(model, images, settings.region_image, steps)):
+    if steps and (regions := decision_regions(model, images, min(settings.region_image, len(images) - 1), steps)):
         plot_regions(regions, model.classes, folder / "regions.png")
     elif steps:
         log.warning("No decision regions: they need two images of other classes")
@@ -68,8 +70,9 @@ def _study(
 
 
 def _print_survey(found: Survey, settings: Inspection) -> None:
+    left_out = [f"{len(found.unreadable)} unreadable images were left out."] if found.unreadable else []
     whole = [[f"Disco, {found.router}", found.accuracy], ["All particles", found.ensemble_accuracy]]
-    print_table(f"On {found.images} {settings.data.split} images", ["Model", ACCURACY], whole)
+    print_table(f"On {found.images} {settings.data.split} images", ["Model", ACCURACY], whole, left_out)
     particles = zip(found.particle_accuracy, found.js_from_ensemble, strict=True)
     print_table(
         "Each particle",

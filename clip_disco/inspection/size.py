@@ -18,7 +18,7 @@ def measure_size(folder: Path, manifest: store.Manifest) -> dict[str, Any]:
         "particles": manifest.recipe.model.particles,
         "particle_parameters": own,
         "head_parameters": in_head,
-        "bytes": sum((folder / name).stat().st_size for name in (store.MANIFEST, store.WEIGHTS)),
+        "bytes": (folder / store.MANIFEST).stat().st_size + len(store.weights_bytes(folder, manifest)),
         "overhead": {},
     }
     if backbone := manifest.backbone:

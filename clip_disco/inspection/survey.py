@@ -33,6 +33,7 @@ class ClassAccuracy:
 @dataclass(frozen=True)
 class Survey:
     images: int
+    unreadable: list[str]  # why, for each image that was left out
     router: str
     accuracy: Estimate
     ensemble_accuracy: Estimate
@@ -66,18 +67,20 @@ def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
             from_ensemble += divergence_from_ensemble(logits).sum(1)
             pairwise += pairwise_divergence(logits)
             bar.update(len(images))
+    readable = batches.readable()
     by_size = zip(routers, torch.cat(subsets, dim=1), strict=True)
     return Survey(
-        images=len(batches),
+        images=len(readable),
+        unreadable=list(batches.unreadable.values()),
         router=str(model.router),
         accuracy=accuracy_estimate(torch.cat(routed)),
         ensemble_accuracy=accuracy_estimate(torch.cat(ensemble)),
         particle_accuracy=[accuracy_estimate(scores) for scores in torch.cat(particles, dim=1)],
         subset_accuracy=[SubsetAccuracy(r.size, r.is_listable, accuracy_estimate(scores)) for r, scores in by_size],
-        class_accuracy=_by_class(torch.cat(routed), torch.tensor(batches.images.labels), model.classes),
+        class_accuracy=_by_class(torch.cat(routed), torch.tensor(batches.images.labels[readable]), model.classes),
         confusion=[(*pair, times) for pair, times in sorted(confusion.items())],
-        js_from_ensemble=(from_ensemble / len(batches)).tolist(),
-        js_pairwise=(pairwise / len(batches)).tolist(),
+        js_from_ensemble=(from_ensemble / len(readable)).tolist(),
+        js_pairwise=(pairwise / len(readable)).tolist(),
     )
 
 

@@ -26,6 +26,11 @@ class ClipTower(Tower):
         hidden, width = self.blocks[0].mlp.c_fc.weight.shape
         return {target: {"c_fc": (width, hidden), "c_proj": (hidden, width)}.get(target, (width, width))}
 
+    def location(self, block: int, layer: str) -> tuple[str, int | None]:
+        if layer in ATTENTION_INPUTS:
+            return f"transformer.resblocks.{block}.attn.in_proj_weight", ATTENTION_INPUTS.index(layer)
+        return f"transformer.resblocks.{block}." + ("attn.out_proj" if layer == "out" else f"mlp.{layer}"), None
+
     def forward(self, normalised: Tensor, route: Route) -> Tensor:
         visual = self.visual
         pools_class_token = visual.attn_pool is None and visual.pool_type == "tok"

@@ -63,6 +63,11 @@ class TimmTower(Tower):
             raise DiscoError(f"model.lora.targets: this backbone has no layer for `{target}`")
         return {name: (layer(at).in_features, layer(at).out_features) for name, at in self.paths[target].items()}
 
+    def location(self, block: int, layer: str) -> tuple[str, int | None]:
+        if self.fused and layer in ATTENTION_INPUTS:
+            return f"trunk.blocks.{block}.{FUSED}", ATTENTION_INPUTS.index(layer)
+        return f"trunk.blocks.{block}." + next(named[layer] for named in self.paths.values() if layer in named), None
+
     def forward(self, normalised: Tensor, route: Route) -> Tensor:
         depth = len(self.blocks)
         rewritten = range(depth) if route.taps.every_stage else {*route.adapters, depth - 1}

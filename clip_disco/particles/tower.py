@@ -61,6 +61,10 @@ class Tower(nn.Module, ABC):
         """The layers of a block that `target` stands for, with their input and output widths."""
 
     @abstractmethod
+    def location(self, block: int, layer: str) -> tuple[str, int | None]:
+        """The layer's module or parameter in the open_clip tower and, where q, k and v are fused, its third."""
+
+    @abstractmethod
     def forward(self, normalised: Tensor, route: Route) -> Tensor:
         """[B, C, H, W] -> [N, B, width] embeddings. Blocks before the first adapter run once."""
 

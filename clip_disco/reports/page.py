@@ -13,7 +13,7 @@ from torch import Tensor
 
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.results import Results, Row, WorstCase
-from clip_disco.evaluation.saved_work import read_tensors
+from clip_disco.files import read_tensors
 from clip_disco.reports.charts import Charts, Point
 from clip_disco.reports.tables import NORMS, every_run, headline, radius, retries
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.results import RESULTS, Results, Row, read_results
 from clip_disco.evaluation.worst_case import worst_cases
-from clip_disco.files import set_aside, write_atomically
+from clip_disco.files import set_aside, spreadsheet_text, write_atomically
 from clip_disco.reports.tables import every_run, headline
 from clip_disco.terminal import print_table
 
@@ -80,8 +80,8 @@ def _csv(results: Results) -> bytes:
         for name, value in row.model_dump(exclude=LISTS).items():
             if name.endswith("interval"):
                 record[f"{name}_low"], record[f"{name}_high"] = value or (None, None)
-            else:  # a spreadsheet would run text that starts like a formula
-                record[name] = f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+            else:
+                record[name] = spreadsheet_text(value)
         records.append(record | ({"robust_accuracy": "n/a"} if row.status == "n/a" else {}))
     writer = csv.DictWriter(text, list(records[0]) if records else [])
     writer.writeheader()

@@ -76,5 +76,6 @@ def _described(row: Row) -> list[str]:
 def _measured(row: Row) -> list[str]:
     if row.robust_accuracy is None or row.interval is None:
         return ["n/a", ""]
+    spent = f"{row.mean_queries:,.0f} of {row.queries:,}" if row.queries else "none"
     spread = "" if row.spread is None else f" ± {100 * row.spread:.1f}"
-    return [f"{Estimate(row.robust_accuracy, *row.interval)}{spread}", f"{row.mean_queries:,.0f} of {row.queries:,}"]
+    return [f"{Estimate(row.robust_accuracy, *row.interval)}{spread}", spent]

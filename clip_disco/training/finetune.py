@@ -1,8 +1,7 @@
 """The `finetune` command: a recipe -> a saved set, with its test accuracy."""
 
-import json
 import logging
-import time
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from torch import Tensor
 
 from clip_disco import store
@@ -18,60 +18,76 @@ from clip_disco.data.batches import Batches
 from clip_disco.data.roles import Roles, assign_roles, source_digest
 from clip_disco.data.sources import Source, open_source
 from clip_disco.errors import DiscoError
-from clip_disco.files import set_aside
+from clip_disco.files import sole_writer
 from clip_disco.hardware import resolve_precision, share_cores
 from clip_disco.intervals import accuracy_estimate, paired_difference
 from clip_disco.routing import router_for
 from clip_disco.terminal import print_table
+from clip_disco.training.checkpoint import Checkpoint, decisive_settings, differences
 from clip_disco.training.loop import train
 from clip_disco.training.measure import HeldOut, Scores
+from clip_disco.training.metrics import MetricsLog, check_trackers
 from clip_disco.training.spread import calibrate_spread
 from clip_disco.training.start import checked, new_particles
 
 log = logging.getLogger(__name__)
 
 
-class MetricsLog:
-    """One JSON object on each line, written by the main process as things happen."""
-
-    def __init__(self, path: Path, enabled: bool) -> None:
-        self.path, self.enabled, self.start = path, enabled, time.monotonic()
-        if enabled:
-            set_aside(path)
-
-    def __call__(self, entry: dict[str, Any]) -> None:
-        if entry["event"] == "validation":
-            log.info("Step %d: validation accuracy %.2f%%", entry["step"], 100 * entry["accuracy"])
-        if self.enabled:
-            with self.path.open("a") as file:
-                print(json.dumps({**entry, "seconds": round(time.monotonic() - self.start, 2)}), file=file)
-
-
 def finetune(recipe: Recipe) -> None:
     folder = Path(recipe.output_dir).expanduser()
-    if (folder / store.MANIFEST).exists() and not recipe.overwrite:
-        raise DiscoError(f"{folder} already holds a trained set. Set another output_dir, or overwrite=true.")
     recipe = checked(recipe)
+    check_trackers(recipe.train.log_with)
     # Particles run their own autocast, so that training and answering share one bf16 path. The loop
     # splits each batch itself, whatever the launcher's settings say.
-    accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+    trackers = {"log_with": recipe.train.log_with, "project_dir": folder / "logs"} if recipe.train.log_with else {}
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", **trackers)
     accelerator.gradient_accumulation_steps = 1
     if not accelerator.is_main_process:
         logging.getLogger("clip_disco").setLevel(logging.ERROR)
-    device = accelerator.device
-    if device.type == "cpu":
+    if accelerator.device.type == "cpu":
         share_cores(recipe.train.threads)
-    precision = resolve_precision(recipe.train.precision, device)
-
     with accelerator.local_main_process_first():
         source = open_source(recipe.data)
-        roles = _limited_roles(source, recipe)
-        folder.mkdir(parents=True, exist_ok=True)
-        particles = new_particles(recipe, source.classes, roles.train, device)
     recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"source": source.location})})
-    digest = source_digest(source)
+    digest, roles = source_digest(source), _limited_roles(source, recipe)
+
+    with sole_writer(folder) if accelerator.is_main_process else nullcontext():
+        checkpoint = Checkpoint(folder, recipe, digest, writes=accelerator.is_main_process)
+        if len(set(gather_object([checkpoint.notes.get("progress", {}).get("step")]))) > 1:
+            raise DiscoError(f"Only some processes find {checkpoint.path}: output_dir must be shared among them")
+        if not recipe.overwrite and _is_finished(folder, recipe, digest) and not checkpoint.notes:
+            log.info("%s already holds this recipe's finished set. overwrite=true trains it again.", folder)
+        else:
+            _train_and_save(recipe, source.classes, roles, digest, checkpoint, accelerator)
+    accelerator.end_training()
+
+
+def _is_finished(folder: Path, recipe: Recipe, digest: str) -> bool:
+    """Whether this very run's set is there. Any other set is refused."""
+    if not (folder / store.MANIFEST).exists():
+        return False
+    manifest = store.read_manifest(folder)
+    saved = decisive_settings(manifest.recipe) | {"data": manifest.data_digest}
+    if recipe.router.spread is None:
+        saved["router.spread"] = None  # the set holds the calibrated one
+    if changed := differences(saved, decisive_settings(recipe) | {"data": digest}):
+        raise DiscoError(
+            f"{folder} already holds a set trained with {changed}. Set another output_dir, or overwrite=true."
+        )
+    store.weights_bytes(folder, manifest)  # a damaged set is not a finished one
+    return True
+
+
+def _train_and_save(
+    recipe: Recipe, classes: list[str], roles: Roles, digest: str, checkpoint: Checkpoint, accelerator: Accelerator
+) -> None:
+    folder, device = checkpoint.path.parent, accelerator.device
+    precision = resolve_precision(recipe.train.precision, device)
+    with accelerator.local_main_process_first():
+        particles = new_particles(recipe, classes, roles.train, device)
     particles.prepare(precision)
-    data = Batches(roles.train, particles.preprocess, device, workers=recipe.data.workers, keep=True)
+    data = Batches(roles.train, particles.preprocess, device, workers=recipe.data.workers, keep=True, fills=True)
+    data.unreadable |= dict(checkpoint.notes.get("unreadable", ()))
     validation = HeldOut("validation", roles.validation, particles, recipe, accelerator)
     test = HeldOut("test", roles.test, particles, recipe, accelerator)
     untrained = test.score_untrained() if test.size and isinstance(recipe.model, AdapterModel) else None
@@ -83,8 +99,8 @@ def finetune(recipe: Recipe) -> None:
         device,
         precision,
     )
-    record = MetricsLog(folder / store.METRICS, accelerator.is_main_process)
-    kept_step = train(particles, data, validation, recipe, precision, accelerator, record)
+    record = MetricsLog(folder, recipe, accelerator, checkpoint.notes.get("log"))
+    kept_step = train(particles, data, validation, recipe, precision, accelerator, record, checkpoint)
     if recipe.router.policy == "gated" and recipe.router.spread is None and particles.count > 1:
         recipe = _with_spread(recipe, validation, precision, record)
     if accelerator.is_main_process:
@@ -96,7 +112,14 @@ def finetune(recipe: Recipe) -> None:
     if test.size:
         particles.load_own_state(store.stored_state(particles, recipe))  # report on the weights as rounded
         _report_test(test.score(recipe.router, "fp32"), untrained, recipe, record)
-    accelerator.end_training()
+    _report_unreadable([data, validation.batches, test.batches], record)
+    checkpoint.remove()  # last, so that a run cut off after its save still reports on a rerun
+
+
+def _report_unreadable(used: list[Batches], record: MetricsLog) -> None:
+    if errors := sorted(set(gather_object([error for batches in used for error in batches.unreadable.values()]))):
+        record({"event": "unreadable", "images": len(errors), "errors": errors})
+        log.warning("%d unreadable images were left out. %s names them all.", len(errors), record.path)
 
 
 def _limited_roles(source: Source, recipe: Recipe) -> Roles:

@@ -1,14 +1,12 @@
 """The training loop, for adapters and CNNs alike."""
 
+import logging
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast
-from torch import Tensor
 
 from clip_disco.config.recipe import Precision, Recipe
 from clip_disco.data.augment import augment
@@ -16,10 +14,14 @@ from clip_disco.data.batches import Batches
 from clip_disco.errors import DiscoError
 from clip_disco.particles.base import Particles
 from clip_disco.terminal import progress_bar
+from clip_disco.training.checkpoint import Checkpoint, Progress
 from clip_disco.training.measure import HeldOut
+from clip_disco.training.metrics import MetricsLog
 from clip_disco.training.schedule import Schedule
 from clip_disco.training.step_loss import PartDraws, StepLoss
 from clip_disco.training.svgd import apply_svgd
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -29,7 +31,8 @@ def train(
     recipe: Recipe,
     precision: Precision,
     accelerator: Accelerator,
-    record: Callable[[dict[str, Any]], None],
+    record: MetricsLog,
+    checkpoint: Checkpoint,
 ) -> int:
     """Train, leave `particles` at the step with the best validation accuracy or the last, and return that step."""
     settings = recipe.train
@@ -37,12 +40,13 @@ def train(
     objective, optimiser = accelerator.prepare(
         StepLoss(particles, recipe, precision), _optimiser(particles, settings.weight_decay)
     )
-    batches, parts = data.at(schedule.positions()), schedule.own_parts()
-    best_accuracy, best_step = -1.0, schedule.steps
-    best_state: dict[str, Tensor] = {}
+    progress = checkpoint.restore(particles, optimiser)
+    if progress.step:
+        log.info("Resuming after step %d of %d", progress.step, schedule.steps)
+    batches, parts = data.at(schedule.positions(progress.step)), schedule.own_parts()
 
-    with progress_bar("training", schedule.steps, "step", accelerator.is_main_process) as bar:
-        for step in range(1, schedule.steps + 1):
+    with progress_bar("training", schedule.steps - progress.step, "step", accelerator.is_main_process) as bar:
+        for step in range(progress.step + 1, schedule.steps + 1):
             particles.train()
             noise, step_loss = schedule.augmentation_noise(step), torch.zeros((), device=accelerator.device)
             for part in parts:
@@ -70,19 +74,30 @@ def train(
             bar.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
             bar.update()
 
-            if not schedule.validates_after(step):
-                continue
-            _share_buffers(particles, accelerator)
-            if validation.size:
-                scores = validation.score(recipe.router, precision)
-                record({"event": "validation", "step": step, **scores.summary()})
-                if (accuracy := scores.routed.mean().item()) >= best_accuracy:
-                    best_accuracy, best_step = accuracy, step
-                    best_state = {name: tensor.to("cpu", copy=True) for name, tensor in particles.own_state().items()}
+            progress.step = step
+            if schedule.validates_after(step):
+                _share_buffers(particles, accelerator)
+                if validation.size:
+                    _validate(validation, recipe, precision, progress, record)
+            if step == schedule.steps or checkpoint.is_due():
+                checkpoint.save(
+                    particles, optimiser, progress, log=record.position(), unreadable=list(data.unreadable.items())
+                )
 
-    if best_state:
-        particles.load_own_state(best_state)
-    return best_step
+    if progress.best_state:
+        particles.load_own_state(progress.best_state)
+    return progress.best_step or schedule.steps
+
+
+def _validate(
+    validation: HeldOut, recipe: Recipe, precision: Precision, progress: Progress, record: MetricsLog
+) -> None:
+    scores = validation.score(recipe.router, precision)
+    record({"event": "validation", "step": progress.step, **scores.summary()})
+    if (accuracy := scores.routed.mean().item()) >= progress.best_accuracy:
+        progress.best_accuracy, progress.best_step = accuracy, progress.step
+        state = validation.particles.own_state()
+        progress.best_state = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
 
 def _optimiser(particles: Particles, weight_decay: float) -> torch.optim.Optimizer:

@@ -62,11 +62,12 @@ class Schedule:
         parts = np.array_split(np.arange(train.batch_size), self.processes * train.accumulation)
         return parts[self.process :: self.processes]
 
-    def positions(self) -> Iterator[np.ndarray]:
-        """The images of each of this process's passes. A batch may span two epochs, so every one is full."""
+    def positions(self, done: int = 0) -> Iterator[np.ndarray]:
+        """The images of this process's passes after step `done`. A batch may span two epochs, so every one is full."""
         size, parts = self.recipe.train.batch_size, self.own_parts()
-        waiting, epoch = np.empty(0, dtype=np.int64), 0
-        for _ in range(self.steps):
+        epoch, seen = divmod(done * size, len(self.labels))
+        waiting, epoch = self._epoch_order(epoch)[seen:], epoch + 1
+        for _ in range(done, self.steps):
             while len(waiting) < size:
                 waiting, epoch = np.concatenate([waiting, self._epoch_order(epoch)]), epoch + 1
             batch, waiting = waiting[:size], waiting[size:]

@@ -1,0 +1,1 @@
+"""Exchange adapters with PEFT: `export` writes its folders, and `assemble` reads them."""

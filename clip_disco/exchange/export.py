@@ -1,0 +1,96 @@
+"""The `export` command: each particle as a PEFT adapter folder, with the set itself and a model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from torch import Tensor
+
+from clip_disco import store
+from clip_disco.config.recipe import AdapterModel
+from clip_disco.config.use import Exchange
+from clip_disco.errors import DiscoError
+from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
+from clip_disco.files import new_folder
+from clip_disco.particles.adapters import AdapterParticles
+
+
+def export_set(location: str, out: Path, settings: Exchange) -> None:
+    folder = store.locate(location)
+    manifest = store.read_manifest(folder)
+    if not isinstance(model := manifest.recipe.model, AdapterModel):
+        raise DiscoError(f"{location} is a set of CNNs, and has no adapters. Its {store.WEIGHTS} holds each network.")
+    with new_folder(out) as staging:
+        particles = store.load_particles(folder, manifest, settings.pretrained)
+        assert isinstance(particles, AdapterParticles)
+        description, groups = _without_paths(manifest).model_dump_json(indent=1), by_subfolder(sites(particles))
+        for index in range(particles.count):
+            own = staging / f"particle_{index}"
+            for name, places in groups.items():
+                (own / name).mkdir(parents=True)
+                (own / name / CONFIG).write_text(json.dumps(_peft_config(places, model), indent=1))
+                (own / name / WEIGHTS).write_bytes(
+                    safetensors.torch.save(_peft_tensors(places, index), {"format": "pt"})
+                )
+            (own / HEAD).write_bytes(safetensors.torch.save(particles.head.state_dict()))
+            (own / DESCRIPTION).write_text(description, encoding="utf-8")
+        (staging / store.MANIFEST).write_text(description, encoding="utf-8")
+        (staging / store.WEIGHTS).write_bytes(store.weights_bytes(folder, manifest))
+        (staging / "README.md").write_text(_model_card(manifest, folder, list(groups)), encoding="utf-8")
+    print(f"Wrote {particles.count} PEFT adapters and a model card to {out}")
+
+
+def _without_paths(manifest: store.Manifest) -> store.Manifest:
+    """An export is for others, who should not learn where this machine keeps its data."""
+    recipe = manifest.recipe
+    source = Path(recipe.data.source)
+    data = recipe.data.model_copy(update={"source": f"./{source.name}"}) if source.is_absolute() else recipe.data
+    return manifest.model_copy(update={"recipe": recipe.model_copy(update={"output_dir": ".", "data": data})})
+
+
+def _peft_config(places: list[Site], model: AdapterModel) -> dict[str, Any]:
+    joined = {site.path: len(site.loras) for site in places if len(site.loras) > 1}
+    return {
+        "peft_type": "LORA",
+        "r": model.lora.rank,
+        "lora_alpha": model.lora.alpha,
+        "target_modules": [site.path for site in places if not site.is_parameter],
+        "target_parameters": [site.path for site in places if site.is_parameter] or None,
+        "rank_pattern": {path: count * model.lora.rank for path, count in joined.items()},
+        "alpha_pattern": {path: count * model.lora.alpha for path, count in joined.items()},
+        "inference_mode": True,
+    }
+
+
+def _peft_tensors(places: list[Site], particle: int) -> dict[str, Tensor]:
+    tensors = {}
+    for site in places:
+        ups = [lora.lora_B[particle] for lora in site.loras.values()]
+        blocks = [
+            [up if part == row else torch.zeros_like(up) for part, up in zip(site.loras, ups, strict=True)]
+            for row in range(site.parts)
+        ]
+        name = PREFIX + site.module
+        tensors[f"{name}.lora_A.weight"] = torch.cat([lora.lora_A[particle] for lora in site.loras.values()])
+        tensors[f"{name}.lora_B.weight"] = torch.cat([torch.cat(row, dim=1) for row in blocks])
+    return tensors
+
+
+def _model_card(manifest: store.Manifest, folder: Path, parts: list[str]) -> str:
+    metrics = folder / store.METRICS
+    lines = metrics.read_text().splitlines() if metrics.is_file() else []
+    # The log of a later, unfinished run has no test line.
+    test = next(
+        (json.loads(line) for line in lines if line.startswith('{"event": "test"') and line.endswith("}")), None
+    )
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), undefined=StrictUndefined, keep_trailing_newline=True
+    )
+    # As JSON inside a code block, users' text is neither Markdown nor HTML.
+    templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")
+    return templates.get_template("model_card.md").render(
+        manifest=manifest, recipe=manifest.recipe, test=test, parts=parts
+    )

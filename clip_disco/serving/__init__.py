@@ -1,0 +1,1 @@
+"""Answer about images: from the command line, and over HTTP."""
