@@ -53,9 +53,7 @@ async def over_http(address: str, files: list[bytes], seconds: float) -> None:
     await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
     median, slow = 1000 * np.quantile(waits, [0.5, 0.99])
     rate = statuses[200] / (time.perf_counter() - start)
-    print(
-        f"Over HTTP: {rate:.1f} images/s; statuses {dict(statuses)}; median {median:.0f} ms, 99th percentile {slow:.0f} ms"
-    )
+    print(f"Over HTTP: {rate:.1f} images/s; statuses {dict(statuses)}; median {median:.0f} ms, p99 {slow:.0f} ms")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from clip_disco.config.reading import read_settings, validate
 from clip_disco.config.recipe import Recipe
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted((ROOT / "recipes").rglob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_recipes_survive_being_resolved_and_read_again(path):
     recipe = read_settings(Recipe, path)
     assert validate(Recipe, recipe.model_dump(mode="json")) == recipe

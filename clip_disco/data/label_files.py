@@ -1,6 +1,7 @@
 """Images with a CSV of labels: find each row's file, and its split."""
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
@@ -55,8 +56,7 @@ def check_agrees_with_folders(path: Path, classes: list[str], settings: SourceSe
     labels_in: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         if row.label not in NO_LABEL and len(images := index.find(row.image, None)) == 1:
-            parts = Path(composed(images[0])).relative_to(composed(str(path.parent))).parts[:-1]
-            labels_in[next((part for part in parts if part in known), "")].add(row.label)
+            labels_in[next((part for part in index.folders_of(images[0]) if part in known), "")].add(row.label)
     if mixed := [name for name, labels in labels_in.items() if name and len(labels) > 1]:
         raise DiscoError(
             f"{path} gives the images in the folder {mixed[0]} several labels. Use it with data.source={path}, "
@@ -75,19 +75,19 @@ class _ImageIndex:
             for key in (name, name.rpartition(".")[0]):
                 self.by_name[key].append(image)
 
+    def folders_of(self, image: str) -> tuple[str, ...]:
+        return Path(composed(image.removeprefix(f"{self.root}{os.sep}"))).parts[:-1]
+
     def find(self, written: str, split: str | None) -> list[str]:
         posix = PurePosixPath(composed(written).replace("\\", "/"))
-        if (self.root / posix).is_file():
-            return [str((self.root / posix).absolute())]
+        if os.path.isfile(self.root / posix):  # noqa: PTH113 (Path's own raises on a name that is too long)
+            return [str(self.root / posix)]
         candidates = self.by_name.get(posix.name.casefold(), [])
         # A path from another machine starts differently, so the longest shared ending decides.
         wanted = [part.casefold() for part in reversed(posix.parts[:-1])]
 
         def fit(image: str) -> tuple[int, bool]:
-            folders = [
-                part.casefold()
-                for part in reversed(Path(composed(image)).relative_to(composed(str(self.root))).parts[:-1])
-            ]
+            folders = [part.casefold() for part in reversed(self.folders_of(image))]
             differing = (n for n, pair in enumerate(zip(folders, wanted, strict=False)) if pair[0] != pair[1])
             shared = next(differing, min(len(folders), len(wanted)))
             # With its folder named, a namesake in another folder is another image.

@@ -71,7 +71,7 @@ def _from_factory(name: str) -> OutsideModel:
     if not callable(factory) or isinstance(factory, nn.Module) or not callable(model := factory()):
         raise DiscoError(f"{name} should be a function without arguments that returns a model")
     classes, preprocess = getattr(model, "classes", None), getattr(model, "preprocess", None)
-    source = Path(module.__file__).read_bytes().hex() if module.__file__ else ""
+    source = Path(file).read_bytes().hex() if (file := getattr(module, "__file__", None)) else ""
     known = preprocess if isinstance(preprocess, Preprocess) else None
     return OutsideModel(name, model, None if classes is None else list(map(str, classes)), known, name + source)
 
