@@ -1,6 +1,6 @@
 """Judge [..., B, classes] logits against [B] labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -25,10 +25,14 @@ def is_correct(answers: Tensor, labels: Tensor) -> Tensor:
     return predicted(answers) == labels
 
 
+def in_groups(answers: Callable[[int], Tensor], draws: int) -> Iterator[Tensor]:
+    """`draws` fresh answers, a few at a time. `answers(n)` gives n for each image."""
+    return (answers(min(DRAWS_AT_ONCE, draws - done)) for done in range(0, draws, DRAWS_AT_ONCE))
+
+
 def share_correct(answers: Callable[[int], Tensor], labels: Tensor, draws: int) -> Tensor:
-    """[B] on the CPU, from `draws` fresh answers. `answers(n)` gives n for each image."""
-    counts = (min(DRAWS_AT_ONCE, draws - done) for done in range(0, draws, DRAWS_AT_ONCE))
-    return torch.cat([is_correct(answers(count), labels) for count in counts]).cpu().double().mean(0)
+    """[B] on the CPU."""
+    return torch.cat([is_correct(group, labels) for group in in_groups(answers, draws)]).cpu().double().mean(0)
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:

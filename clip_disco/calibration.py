@@ -4,6 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
+from clip_disco.answers import in_groups, is_correct, margin
+
 ANSWERS = 2000  # behind each trial level, where the images are fewer
 MOST_DRAWS = 100
 PRECISION = 1.1  # the search ends when levels this close lie on either side of the target
@@ -18,6 +23,28 @@ class Calibrated:
 def draws_for(images: int) -> int:
     """How many answers to take for each image, to tell a drop of one point."""
     return min(math.ceil(ANSWERS / images), MOST_DRAWS)
+
+
+def drawn_margins(answers: Callable[[int], Tensor], labels: Tensor, draws: int) -> Tensor:
+    """[draws, B] on the CPU. `answers(n)` gives n for each image. A bare label or a NaN has an infinite margin."""
+
+    def margins(group: Tensor) -> Tensor:
+        sure = torch.where(is_correct(group, labels), torch.inf, -torch.inf)
+        return margin(group, labels).where(~group.isnan().any(-1), sure) if group.is_floating_point() else sure
+
+    return torch.cat([margins(group) for group in in_groups(answers, draws)]).cpu().double()
+
+
+def accuracy_drop(clean: Tensor, noisy: Tensor) -> float:
+    """From margins, with the step at zero smoothed by a kernel of Silverman's width.
+
+    On 500 images, a plain count swings by half a point with the few that happen to lie on the boundary. That is
+    enough to turn a defence's noise off, or to double it.
+    """
+    finite = clean[clean.isfinite()]
+    deviation = float(finite.std()) if len(finite) > 1 else 0.0
+    width = max(0.9 * deviation * clean.shape[-1] ** -0.2, 1e-9)
+    return float(torch.special.ndtr(clean / width).mean() - torch.special.ndtr(noisy / width).mean())
 
 
 def calibrate(drop_at: Callable[[float], float], target: float, start: float, least: float, most: float) -> Calibrated:

@@ -9,7 +9,7 @@ from toy_models import Spy, brightness, grey, zeros
 
 from clip_disco import DiscoError
 from clip_disco.answers import margin
-from clip_disco.calibration import calibrate
+from clip_disco.calibration import accuracy_drop, calibrate, drawn_margins
 from clip_disco.config.recipe import CnnModel
 from clip_disco.defences.aaa import Aaa, fit_temperature
 from clip_disco.defences.foreign import Foreign
@@ -108,6 +108,18 @@ def test_the_temperature_undoes_overconfidence():
 def test_calibration_finds_the_highest_level_within_the_drop(answer):
     found = calibrate(lambda level: 0.01 * (level / answer) ** 2, 0.01, start=0.02, least=1e-4, most=1.0)
     assert answer / 1.1 <= found.level <= answer and found.drop == 0.01 * (found.level / answer) ** 2
+
+
+def test_the_smoothed_drop_is_as_true_as_a_count_and_steadier():
+    clean = 2 + 3 * torch.randn(300, 1, 500, dtype=torch.float64)
+    noisy = clean + torch.randn(300, 4, 500)
+    smoothed = torch.tensor([accuracy_drop(*pair) for pair in zip(clean, noisy, strict=True)])
+    counted = (clean > 0).double().mean((1, 2)) - (noisy > 0).double().mean((1, 2))
+    assert smoothed.mean() == pytest.approx(float(counted.mean()), rel=0.15) and smoothed.std() < 0.6 * counted.std()
+    labels_only = (
+        drawn_margins(lambda n, row=row: torch.tensor([row]), zeros(4), 1) for row in ([0, 0, 0, 1], [0, 1, 1, 1])
+    )
+    assert accuracy_drop(*labels_only) == 0.5
 
 
 def test_calibration_stops_at_its_limits():

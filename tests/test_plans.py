@@ -126,15 +126,15 @@ def test_trials_give_a_mean_and_a_spread_and_the_saved_images_score_as_reported(
     results = attack(clip_set, tmp_path, "trials=3", "defences=disco", "epsilons=0.5", "images=12", "queries=6")
     (row,), model = results["rows"], clip_disco.load(clip_set)
     trials, clean = torch.tensor(row["trial_scores"]), load_file(tmp_path / results["clean_file"])
-    assert row["robust_accuracy"] == pytest.approx(trials.mean()) and row["spread"] == pytest.approx(
-        trials.mean(1).std()
+    assert row["robust_accuracy"] == pytest.approx(float(trials.mean())) and row["spread"] == pytest.approx(
+        float(trials.mean(1).std())
     )
     assert row["spread"] > 0
     for name, scores in zip(row["files"], trials, strict=True):
         images = load_file(tmp_path / name)["adversarial"]
         assert (images - clean["images"]).abs().max() == pytest.approx(0.5)
         assert model.router.expected_accuracy(model.particle_logits(images), clean["labels"]).tolist() == pytest.approx(
-            scores
+            scores.tolist()
         )
 
 

@@ -6,8 +6,9 @@ from dataclasses import asdict
 from functools import cached_property, partial
 
 import torch
+from torch import Tensor
 
-from clip_disco.calibration import calibrate, draws_for
+from clip_disco.calibration import accuracy_drop, calibrate, drawn_margins, draws_for
 from clip_disco.config.plan import DefenceName
 from clip_disco.data.batches import Batches
 from clip_disco.defences.aaa import Aaa, fit_temperature
@@ -86,8 +87,10 @@ class Lineup:
         target = self._drop
 
         def search() -> dict[str, float]:
-            clean = self._accuracy(inner, name)
-            return asdict(calibrate(lambda level: clean - self._accuracy(at(level), name), target, *limits))
+            clean = self._margins(at(0.0), name)
+            return asdict(
+                calibrate(lambda level: accuracy_drop(clean, self._margins(at(level), name)), target, *limits)
+            )
 
         found = self.work.remembered(name, (*self._key, target, inner.settings(), self.plan.noise.votes), search)
         self.notes.append(
@@ -104,7 +107,7 @@ class Lineup:
             return LEAST_DROP if self.plan.noise.drop is None else self.plan.noise.drop
 
         def own_drop() -> float:
-            return self._accuracy(ensemble(disco.particles), "ensemble") - self._accuracy(disco, "disco")
+            return accuracy_drop(self._margins(ensemble(disco.particles), "ensemble"), self._margins(disco, "disco"))
 
         return max(LEAST_DROP, self.work.remembered("drop", (*self._key, disco.settings()), own_drop))
 
@@ -133,16 +136,13 @@ class Lineup:
     def _key(self) -> tuple:
         return self.subject.identity, self._validation.images.fingerprint(), self.plan.seed, self.plan.precision
 
-    def _accuracy(self, defence: Defence, name: str) -> float:
-        """With the same draws at every call."""
+    def _margins(self, defence: Defence, name: str) -> Tensor:
+        """On the validation images, with the same draws at every call."""
         precision = resolve_precision(self.plan.precision, self.subject.device)
-        judge, draws = (
-            defence.variant(derive_seed(self.plan.seed, "calibration"), precision),
-            draws_for(len(self._validation)),
-        )
-        scores = []
+        judge = defence.variant(derive_seed(self.plan.seed, "calibration"), precision)
+        draws, margins = draws_for(len(self._validation)) if judge.is_random else 1, []
         with progress_bar(f"calibrating {name}", len(self._validation), "image", leave=False) as bar:
             for images, labels in self._validation:
-                scores.append(judge.accuracy(images, labels, draws))
+                margins.append(drawn_margins(partial(judge.answers, images), labels, draws))
                 bar.update(len(images))
-        return torch.cat(scores).mean().item()
+        return torch.cat(margins, dim=1)
