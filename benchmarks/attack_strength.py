@@ -30,8 +30,10 @@ from clip_disco.hardware import keep_freed_memory
 from clip_disco.intervals import accuracy_estimate
 from clip_disco.terminal import print_table
 
-RADII: dict[Norm, float] = {"linf": 0.05, "l2": 1.5, "l0": 12}  # for MNIST
+RADII: dict[Norm, float] = {"linf": 0.1, "l2": 1.5, "l0": 12}  # for MNIST
+GROUPS = ("linf", "l2", "l0", "labels", "pbo")
 BUDGET, LABEL_BUDGET, PBO_BUDGET, PBO_IMAGES = 1000, 2400, 200, 20
+PBO_RADIUS = 0.15  # at which nearly every image can be broken, so that the queries can be compared
 UNREACHABLE = 1e-9  # a radius that keeps a label attack going for its whole budget
 LINF_SLACK = 1e-5  # the peers' float rounding
 
@@ -65,7 +67,7 @@ class Entry:
     run: Callable[[Spy, float], object]
 
 
-def ours(attack: AttackName, name: str = "", **options: object) -> Entry:
+def ours(attack: AttackName, **options: object) -> Entry:
     def run(spy: Spy, radius: float) -> None:
         def counted_once(images: Tensor) -> Tensor:
             # `evaluate` also scores the clean image, which is no part of the attack.
@@ -75,7 +77,7 @@ def ours(attack: AttackName, name: str = "", **options: object) -> Entry:
         settings = {"queries": spy.budget, "draws": 1, "is_random": False, "seed": int(torch.randint(2**31, ()))}
         clip_disco.evaluate(counted_once, spy.clean, spy.label, attack=attack, epsilon=radius, **settings | options)  # type: ignore[arg-type]
 
-    return Entry(f"clip_disco {attack} {name}".strip(), attack, run)
+    return Entry(f"clip_disco {attack}", attack, run)
 
 
 def random_search(attack: AttackName) -> Entry:
@@ -140,7 +142,9 @@ def foolbox_hopskipjump(spy: Spy, radius: float) -> None:
         foolbox.attacks.HopSkipJumpAttack().run(foolbox.PyTorchModel(spy.eval(), (0, 1), "cpu"), spy.clean, spy.label)
 
 
-def measure(entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, budget: int) -> list[str]:
+def measure(
+    entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, budget: int, radii: dict[Norm, float]
+) -> list[str]:
     norm, start = KINDS[entry.attack].norm, time.perf_counter()
     torch.manual_seed(0)
     np.random.seed(0)
@@ -148,15 +152,15 @@ def measure(entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, bu
     for row, (image, label) in enumerate(zip(images.split(1), labels.split(1), strict=True)):
         spy = Spy(network, image, label, norm, budget)
         with suppress(OutOfQueries):
-            entry.run(spy, RADII[norm])
+            entry.run(spy, radii[norm])
         seen[row, : len(spy.wrong_at)] = torch.tensor(spy.wrong_at)
     seconds = f"{time.perf_counter() - start:.0f}"
     if KINDS[entry.attack].sees == "labels":
         low, median, high = np.quantile(seen.amin(1), [0.25, 0.5, 0.75], method="higher")
         return [entry.name, f"median {norm} {median:.3g} (quartiles {low:.3g} to {high:.3g})", "", seconds]
-    inside = seen <= RADII[norm] * (1 + LINF_SLACK) + LINF_SLACK
+    inside = seen <= radii[norm] * (1 + LINF_SLACK) + LINF_SLACK
     spent = torch.where(inside.any(1), inside.byte().argmax(1) + 1, budget)
-    success = f"{accuracy_estimate(inside.any(1))} at {norm} {RADII[norm]}"
+    success = f"{accuracy_estimate(inside.any(1))} at {norm} {radii[norm]}"
     return [entry.name, success, f"{spent.float().mean():.0f} / {spent.median()}", seconds]
 
 
@@ -165,6 +169,7 @@ def main() -> None:
     parser.add_argument("set_dir", type=Path, help="a set of one particle")
     parser.add_argument("--surrogate", type=Path, required=True, help="another, for P-BO")
     parser.add_argument("--images", type=int, default=50)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_grad_enabled(False)
@@ -177,38 +182,31 @@ def main() -> None:
     right = (network(images).argmax(1) == labels).nonzero().flatten()[: options.images]
     images, labels = images[right], labels[right]
 
-    by_scores = [
-        *(
-            ours("square-linf"),
-            torchattacks_square("Linf", 0.8),
-            torchattacks_square("Linf", 0.05),
-            art_square(np.inf, 0.8),
-        ),
-        *(ours("nes-linf"), ours("signhunter-linf"), random_search("square-linf")),
-        *(ours("square-l2"), torchattacks_square("L2", 0.8), torchattacks_square("L2", 0.1), art_square(2, 0.8)),
-        *(
-            ours("nes-l2"),
-            ours("signhunter-l2"),
-            random_search("square-l2"),
-            ours("sparse-rs"),
-            random_search("sparse-rs"),
-        ),
-    ]
-    by_labels = [
-        ours("hopskipjump"),
-        Entry("ART HopSkipJump", "hopskipjump", art_hopskipjump),
-        Entry("Foolbox HopSkipJump", "hopskipjump", foolbox_hopskipjump),
-        *(ours("rays"), random_search("rays"), ours("spaevo"), random_search("spaevo")),
-    ]
-    with_prior = [ours("pbo", surrogate=clip_disco.load(options.surrogate)), ours("square-linf")]
+    groups = {
+        "linf": [
+            *(ours("square-linf"), torchattacks_square("Linf", 0.8), art_square(np.inf, 0.8)),
+            *(ours("nes-linf"), ours("signhunter-linf"), random_search("square-linf")),
+        ],
+        "l2": [
+            *(ours("square-l2"), torchattacks_square("L2", 0.8), art_square(2, 0.8)),
+            *(ours("nes-l2"), ours("signhunter-l2"), random_search("square-l2")),
+        ],
+        "l0": [ours("sparse-rs"), random_search("sparse-rs")],
+        "labels": [
+            ours("hopskipjump"),
+            Entry("ART HopSkipJump", "hopskipjump", art_hopskipjump),
+            Entry("Foolbox HopSkipJump", "hopskipjump", foolbox_hopskipjump),
+            *(ours("rays"), random_search("rays"), ours("spaevo"), random_search("spaevo")),
+        ],
+        "pbo": [ours("pbo", surrogate=clip_disco.load(options.surrogate)), ours("square-linf")],
+    }
     header = ["Attack", "Success (95% interval), or distance", "Mean / median queries", "Seconds"]
-    for entries, budget, count in (
-        (by_scores, BUDGET, len(images)),
-        (by_labels, LABEL_BUDGET, len(images)),
-        (with_prior, PBO_BUDGET, PBO_IMAGES),
-    ):
-        rows = [measure(entry, network, images[:count], labels[:count], budget) for entry in entries]
-        print_table(f"{len(images[:count])} images, {budget} queries", header, rows)
+    for name in options.groups:
+        budget = {"labels": LABEL_BUDGET, "pbo": PBO_BUDGET}.get(name, BUDGET)
+        count = min(len(images), PBO_IMAGES) if name == "pbo" else len(images)
+        radii = RADII | ({"linf": PBO_RADIUS} if name == "pbo" else {})
+        rows = [measure(entry, network, images[:count], labels[:count], budget, radii) for entry in groups[name]]
+        print_table(f"{count} images, {budget} queries", header, rows)
 
 
 if __name__ == "__main__":

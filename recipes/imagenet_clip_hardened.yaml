@@ -42,3 +42,4 @@ train:
 router:
   policy: gated
   size: 2
+  spread: 1                     # as in training. Hardening has spent the accuracy that more noise would need

@@ -64,6 +64,8 @@ def test_a_label_file_reads_the_same_however_it_was_saved(photos, spelling):
         ("image,label,label\na.png,red,round\n", "two columns named"),
         ("image,label,split\na.png,red,tuning\n", "line 2: the split 'tuning'"),
         ("image,label\nz.png,red\n", "none of its images"),
+        (CLEAN.replace("c.png,tea", "c.png,Tea."), "'Tea.' and 'tea' look like one class"),
+        ("image,label\na.png,\n", "no row has a label"),
         ("image,label\n", "lists no images"),
         ("", "lists no images"),
     ],

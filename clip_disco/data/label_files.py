@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+import unicodedata
+from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from datasets import Dataset
@@ -16,7 +17,7 @@ from clip_disco.errors import DiscoError
 log = logging.getLogger(__name__)
 
 LABEL_SUFFIXES = (".csv", ".tsv")
-NO_LABEL = {"", "-1", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"}
+NO_LABEL = {"", "-1", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "NaN", "nan", "NULL", "null"}
 
 
 def find_label_files(root: Path) -> list[Path]:
@@ -38,6 +39,8 @@ def read_label_files(paths: list[Path], settings: SourceSettings) -> dict[str, D
         for image, row, split in _located_rows(path, settings):
             if found.setdefault(image, (split, row.label)) != (split, row.label):
                 raise DiscoError(f"{path}, line {row.line}: {row.image} is listed before with another label or split")
+    if not found:
+        raise DiscoError(f"{(named or paths)[0]}: no row has a label")
     labels = _class_names({label for _, label in found.values()})
     files: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for image in sorted(found, key=composed):
@@ -134,9 +137,16 @@ def _located_rows(path: Path, settings: SourceSettings) -> list[tuple[str, Label
 
 
 def _class_names(labels: set[str]) -> dict[str, str]:
+    """Label -> class. A slip of the keyboard must not become a class of its own."""
     # A column of whole numbers with one gap comes out of pandas as 1.0, 2.0, ...
-    if all(re.fullmatch(r"\d+([.,]0+)?", label) for label in labels):
-        return {label: re.split(r"[.,]", label)[0] for label in labels}
-    if twins := [name for name, count in Counter(label.casefold() for label in labels).items() if count > 1]:
-        log.warning("These labels are spelled in two letter cases, and each spelling is a class: %s", twins[:5])
+    if all(re.fullmatch(r"\d+([.,]0+)?|\d(\.\d+)?[eE]\+0\d", label) for label in labels):
+        numbers = {label: float(label.replace(",", ".")) for label in labels}
+        if all(map(float.is_integer, numbers.values())) and not all(re.fullmatch("[0-9]+", label) for label in labels):
+            return {label: str(int(number)) for label, number in numbers.items()}
+    spellings: dict[str, str] = {}
+    for label in sorted(labels):
+        plain = " ".join(unicodedata.normalize("NFKC", label).strip("\0").split())
+        # Single letters keep their case, as in a set of handwritten characters.
+        if (other := spellings.setdefault(plain.casefold().rstrip(".") if len(plain) > 1 else plain, label)) != label:
+            raise DiscoError(f"The labels {other!r} and {label!r} look like one class: spell them alike, or apart")
     return {label: label for label in labels}
