@@ -33,7 +33,6 @@ from clip_disco.terminal import print_table
 RADII: dict[Norm, float] = {"linf": 0.1, "l2": 1.5, "l0": 12}  # for MNIST
 GROUPS = ("linf", "l2", "l0", "labels", "pbo")
 BUDGET, LABEL_BUDGET, PBO_BUDGET, PBO_IMAGES = 1000, 2400, 200, 20
-PBO_RADIUS = 0.15  # at which nearly every image can be broken, so that the queries can be compared
 UNREACHABLE = 1e-9  # a radius that keeps a label attack going for its whole budget
 LINF_SLACK = 1e-5  # the peers' float rounding
 
@@ -142,9 +141,7 @@ def foolbox_hopskipjump(spy: Spy, radius: float) -> None:
         foolbox.attacks.HopSkipJumpAttack().run(foolbox.PyTorchModel(spy.eval(), (0, 1), "cpu"), spy.clean, spy.label)
 
 
-def measure(
-    entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, budget: int, radii: dict[Norm, float]
-) -> list[str]:
+def measure(entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, budget: int) -> list[str]:
     norm, start = KINDS[entry.attack].norm, time.perf_counter()
     torch.manual_seed(0)
     np.random.seed(0)
@@ -152,16 +149,16 @@ def measure(
     for row, (image, label) in enumerate(zip(images.split(1), labels.split(1), strict=True)):
         spy = Spy(network, image, label, norm, budget)
         with suppress(OutOfQueries):
-            entry.run(spy, radii[norm])
+            entry.run(spy, RADII[norm])
         seen[row, : len(spy.wrong_at)] = torch.tensor(spy.wrong_at)
     seconds = f"{time.perf_counter() - start:.0f}"
     if KINDS[entry.attack].sees == "labels":
         low, median, high = np.quantile(seen.amin(1), [0.25, 0.5, 0.75], method="higher")
         return [entry.name, f"median {norm} {median:.3g} (quartiles {low:.3g} to {high:.3g})", "", seconds]
-    inside = seen <= radii[norm] * (1 + LINF_SLACK) + LINF_SLACK
-    spent = torch.where(inside.any(1), inside.byte().argmax(1) + 1, budget)
-    success = f"{accuracy_estimate(inside.any(1))} at {norm} {radii[norm]}"
-    return [entry.name, success, f"{spent.float().mean():.0f} / {spent.median()}", seconds]
+    inside = seen <= RADII[norm] * (1 + LINF_SLACK) + LINF_SLACK
+    spent = inside.byte().argmax(1)[inside.any(1)] + 1.0
+    success = f"{accuracy_estimate(inside.any(1))} at {norm} {RADII[norm]}"
+    return [entry.name, success, f"{spent.mean():.1f} / {spent.median():.0f}", seconds]
 
 
 def main() -> None:
@@ -200,12 +197,11 @@ def main() -> None:
         ],
         "pbo": [ours("pbo", surrogate=clip_disco.load(options.surrogate)), ours("square-linf")],
     }
-    header = ["Attack", "Success (95% interval), or distance", "Mean / median queries", "Seconds"]
+    header = ["Attack", "Success (95% interval), or distance", "Mean / median queries of a success", "Seconds"]
     for name in options.groups:
         budget = {"labels": LABEL_BUDGET, "pbo": PBO_BUDGET}.get(name, BUDGET)
         count = min(len(images), PBO_IMAGES) if name == "pbo" else len(images)
-        radii = RADII | ({"linf": PBO_RADIUS} if name == "pbo" else {})
-        rows = [measure(entry, network, images[:count], labels[:count], budget, radii) for entry in groups[name]]
+        rows = [measure(entry, network, images[:count], labels[:count], budget) for entry in groups[name]]
         print_table(f"{count} images, {budget} queries", header, rows)
 
 

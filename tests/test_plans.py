@@ -104,7 +104,11 @@ def test_the_standard_suite_adapts_transfers_and_headlines_the_worst_case(tmp_pa
     assert without["image_scores"] == list(map(min, *querying)) and without["opponent"] == "without a surrogate"
     assert with_one["image_scores"] == list(map(min, *(row["image_scores"] for row in own)))
     printed = capsys.readouterr()
-    assert "This takes up to about" in printed.err and "With a surrogate" in printed.out and "upper bound" not in printed.out
+    assert (
+        "This takes up to about" in printed.err
+        and "With a surrogate" in printed.out
+        and "upper bound" not in printed.out
+    )
     assert [affordable_images(seconds, minutes=1) for seconds in (1e3, 2, 1e-3)] == [8, 30, 200]
 
 

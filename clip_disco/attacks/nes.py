@@ -15,12 +15,14 @@ def nes(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     ball = oracle.ball
     deviation = settings.nes.probe * ball.pixel_radius(oracle.clean) * (LARGE_PROBES if settings.smallest_step else 1)
     deviation = max(deviation, oracle.resolution)
+    velocity = torch.zeros_like(oracle.clean)
     if len(active := oracle.active()):
         oracle.move(active, oracle.best[active])
     while len(active := oracle.active(3)):  # one pair, and the new iterate
         pairs = min(settings.nes.pairs, (int(oracle.left()[active].min()) - 1) // 2)
         current = oracle.best[active]
         gradients = _gradients(oracle, active, current, pairs, deviation, draws)
+        gradients = velocity[active] = gradients.add_(velocity[active], alpha=settings.nes.momentum)
         # Steps of one size end up jittering with the estimate's noise, so they shrink as the budget runs out.
         step = settings.nes.step * (1 - oracle.used() / (oracle.budget + 1))
         oracle.move(active, ball.project(oracle.clean[active], current - step * ball.steepest(gradients)))

@@ -38,7 +38,7 @@ def pbo(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
 
     def most_promising(indices: Tensor) -> Tensor:
         """[B, 1, dimensions]: the best upper confidence bound that sign-gradient ascent finds from random starts."""
-        bound = process.upper_bound(indices, EXPLORATION)
+        bound = process.upper_bound(indices, EXPLORATION) if process.seen else lambda inputs: inputs[..., -1]
         points = 2 * draws.uniform(len(indices), settings.pbo.starts, dimensions) - 1
         for _ in range(settings.pbo.steps):
             with torch.enable_grad():
@@ -51,10 +51,11 @@ def pbo(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     process = PriorProcess(len(oracle.clean), dimensions, REMEMBERED, oracle.is_random, oracle.clean.device)
     at_once = max(1, SURROGATE_VALUES // (settings.pbo.starts * oracle.clean[0].numel()))
     while len(active := oracle.active()):
-        if process.seen < RANDOM_POINTS:
+        # With nothing observed the posterior is the prior, so the first query is the surrogate's own best point.
+        if 0 < process.seen < RANDOM_POINTS:
             points = 2 * draws.uniform(len(active), 1, dimensions) - 1
         else:
-            if process.seen % REFIT_EVERY == 0:
+            if process.seen and process.seen % REFIT_EVERY == 0:
                 process.refit(active)
             points = torch.cat([most_promising(part) for part in active.split(at_once)])
         oracle.climb(active, images_at(active, points))

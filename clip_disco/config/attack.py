@@ -109,6 +109,7 @@ class NesSettings(Settings):
     pairs: PositiveInt = 10
     probe: PositiveFloat = 0.5
     step: PositiveFloat = 0.3
+    momentum: Annotated[float, Field(ge=0, le=1)] = 0.9
 
 
 class SparseRsSettings(Settings):

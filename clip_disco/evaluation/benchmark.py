@@ -75,7 +75,9 @@ class Benchmark:
         }
         own_images = {id(job): sum(len(self._own(missing[id(job), trial])) for trial in trials) for job in running}
         seconds = sum(self._seconds_per_image(job) * own_images[id(job)] for job in running if own_images[id(job)])
-        log.info("This takes up to about %s, and less as images break. A rerun resumes it.", tqdm.format_interval(seconds))
+        log.info(
+            "This takes up to about %s, and less as images break. A rerun resumes it.", tqdm.format_interval(seconds)
+        )
 
         report = Report(self.folder, self._empty_results()) if self.processes.is_main_process else None
         total = sum(max(1, job.settings.budget) * own_images[id(job)] for job in running)
