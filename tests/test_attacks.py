@@ -186,7 +186,11 @@ def test_pbo_learns_to_distrust_a_misleading_surrogate():
     images = grey(0.5, 0.5, shape=(1, 4, 4))
     helped = evaluate(model, images, zeros(2), surrogate=model, **options)
     misled = evaluate(model, images, zeros(2), surrogate=Linear((1, 4, 4), 0.3).rolled(), **options)
-    assert helped.robust_accuracy == misled.robust_accuracy == 0 and helped.queries.max() == 1 and misled.queries.min() > 10
+    assert (
+        helped.robust_accuracy == misled.robust_accuracy == 0
+        and helped.queries.max() == 1
+        and misled.queries.min() > 10
+    )
 
 
 def test_half_precision_scores_are_pointed_out(caplog):
