@@ -32,7 +32,7 @@ from clip_disco.terminal import print_table
 
 RADII: dict[Norm, float] = {"linf": 0.1, "l2": 1.5, "l0": 12}  # for MNIST
 GROUPS = ("linf", "l2", "l0", "labels", "pbo")
-BUDGET, LABEL_BUDGET, PBO_BUDGET, PBO_IMAGES = 1000, 2400, 200, 20
+BUDGET, LABEL_BUDGET, PBO_IMAGES = 1000, 2400, 20
 UNREACHABLE = 1e-9  # a radius that keeps a label attack going for its whole budget
 LINF_SLACK = 1e-5  # the peers' float rounding
 
@@ -167,6 +167,7 @@ def main() -> None:
     parser.add_argument("--surrogate", type=Path, required=True, help="another, for P-BO")
     parser.add_argument("--images", type=int, default=50)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--pbo-queries", type=int, default=200, help="each takes about a second on a CPU")
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_grad_enabled(False)
@@ -199,7 +200,7 @@ def main() -> None:
     }
     header = ["Attack", "Success (95% interval), or distance", "Mean / median queries of a success", "Seconds"]
     for name in options.groups:
-        budget = {"labels": LABEL_BUDGET, "pbo": PBO_BUDGET}.get(name, BUDGET)
+        budget = {"labels": LABEL_BUDGET, "pbo": options.pbo_queries}.get(name, BUDGET)
         count = min(len(images), PBO_IMAGES) if name == "pbo" else len(images)
         rows = [measure(entry, network, images[:count], labels[:count], budget) for entry in groups[name]]
         print_table(f"{count} images, {budget} queries", header, rows)

@@ -12,12 +12,11 @@ import time
 from pathlib import Path
 
 KILLS = 20
-SETTLING = 0.05  # seconds, in which a resumed run cuts its log back
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "finetune.py"), *sys.argv[1:]]
 
 
 def start(folder: Path) -> tuple[subprocess.Popen, float]:
-    """The process, and the time of its first new log line: a kill during the imports would show nothing."""
+    """The process, and the time at which it began to train: a kill during the imports would show nothing."""
     process = subprocess.Popen(
         [*COMMAND, f"output_dir={folder}", "train.checkpoint_seconds=0"],
         stdout=subprocess.DEVNULL,
@@ -28,9 +27,6 @@ def start(folder: Path) -> tuple[subprocess.Popen, float]:
     for line in process.stderr:
         said.append(line)
         if line.startswith(b"Training") or b"finished set" in line:
-            log, began = folder / "metrics.jsonl", time.time()
-            while process.poll() is None and not (log.exists() and log.stat().st_mtime > began + SETTLING):
-                time.sleep(0.01)
             return process, time.monotonic()
     sys.exit(b"".join(said).decode())
 
