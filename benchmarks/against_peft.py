@@ -93,7 +93,6 @@ def build(backbone: str, last_blocks: int | None) -> AdapterParticles:
     for name, weight in particles.adapters.named_parameters():
         if name.endswith("lora_B"):
             torch.nn.init.normal_(weight, std=0.01)
-    particles.prepare("bf16")
     return particles
 
 

@@ -185,7 +185,6 @@ def _assemble(options: argparse.Namespace) -> None:
 
 
 def _start_torch() -> None:
-    from clip_disco.hardware import keep_freed_memory, use_full_fp32
+    from clip_disco.hardware import keep_freed_memory
 
     keep_freed_memory()
-    use_full_fp32()

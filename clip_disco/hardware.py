@@ -1,9 +1,12 @@
 """Choices that depend on the machine: device, precision and memory allocation."""
 
 import ctypes
+import logging
 import os
 import platform
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import joblib
 import torch
@@ -31,8 +34,16 @@ def resolve_precision(wanted: Precision | Literal["auto"], device: torch.device)
     return "bf16" if native else "fp32"
 
 
+def join_processes(processes: Any, threads: int | None = None) -> None:
+    """Take a place among Accelerate's `processes`: only the main one speaks, and all share the cores."""
+    if not processes.is_main_process:
+        logging.getLogger("clip_disco").setLevel(logging.ERROR)
+    if processes.device.type == "cpu":
+        share_cores(threads)
+
+
 def share_cores(threads: int | None) -> None:
-    """For training on a CPU. Launchers default to one thread a process, which would leave most cores idle."""
+    """Launchers default to one thread a process, which would leave most cores idle."""
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_WORLD_SIZE" in os.environ
     if threads is None and launched and os.environ.get("OMP_NUM_THREADS") == "1":
         cores = joblib.cpu_count(only_physical_cores=True)  # respects affinity and container limits
@@ -41,9 +52,21 @@ def share_cores(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
-def use_full_fp32() -> None:
+@contextmanager
+def full_fp32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds fp32 convolutions to 10 bits by default, which is noise to an attack."""
-    torch.backends.cudnn.allow_tf32 = False
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    # torch has two interfaces to this setting, and refuses to read the older one while they disagree.
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-import copy
+import math
 
 import open_clip
 import pytest
@@ -93,7 +93,7 @@ def test_every_kind_of_vit_equals_open_clip_with_merged_weights(tmp_path, tower,
     backbone = write_backbone(tmp_path, TOWERS[tower])
     particles, images = adapters(backbone, targets=ALL_TARGETS, last_blocks=2), torch.rand(4, 3, 32, 32)
     expected = torch.stack([merged_logits(backbone, particles, row, images) for row in torch.eye(3)])
-    particles.train(training).prepare("bf16")
+    particles.train(training)
     with torch.set_grad_enabled(training):
         assert_close(particles.all_logits(images), expected, atol=1e-4, rtol=0)
         assert 1e-4 < (particles.all_logits(images, "bf16") - expected).abs().max() < 0.3
@@ -125,6 +125,9 @@ def test_every_particle_and_target_gets_a_gradient_and_the_backbone_none(tmp_pat
     assert all(weight.grad is None for weight in particles.tower.parameters())
 
 
+PACKED_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda rows, *_, out_shape: 2 * rows[-1] * math.prod(out_shape)}
+
+
 @pytest.mark.parametrize("tower", ["plain", "siglip"])
 @torch.no_grad()
 def test_cost_follows_the_adapted_blocks_and_the_particles_drawn(tmp_path, tower):
@@ -132,21 +135,13 @@ def test_cost_follows_the_adapted_blocks_and_the_particles_drawn(tmp_path, tower
 
     def cost(drawn, **options):
         particles = adapters(backbone, rank=1, **options)
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=PACKED_FLOPS) as counter:
             particles(torch.rand(1, 3, 32, 32), torch.arange(drawn)[:, None])
         return counter.get_total_flops()
 
     assert cost(2, count=4) < 1.1 * cost(2, count=2)
     extra_for_all_blocks = cost(3, last_blocks=3) - cost(1, last_blocks=3)
     assert cost(3, last_blocks=1) - cost(1, last_blocks=1) < 0.45 * extra_for_all_blocks
-
-
-def test_the_bf16_copy_changes_no_result(backbone):
-    particles, images = adapters(backbone).eval(), torch.rand(2, 3, 32, 32)
-    prepared = copy.deepcopy(particles)
-    prepared.prepare("bf16")
-    for precision in ("fp32", "bf16"):
-        assert torch.equal(prepared.all_logits(images, precision), particles.all_logits(images, precision))
 
 
 def test_the_head_equals_open_clips_zero_shot_classifier(backbone):

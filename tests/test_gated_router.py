@@ -13,7 +13,7 @@ HARDENED = ["router.policy=gated", "router.spread=1", "train.routed={weight: 4, 
 
 def layer_gates(router, images=4000, tokens=3, rank=2):
     gates = router.gates(1, images, lambda *shape: torch.rand(1, images, *shape))
-    return [gates.weights(tokens, rank)[0].unflatten(-1, (5, rank)) for _ in range(2)]
+    return [gates.weights(tokens, rank, torch.float32)[0].unflatten(-1, (5, rank)) for _ in range(2)]
 
 
 def test_each_layer_activates_its_own_subset_and_each_token_its_own_weights():

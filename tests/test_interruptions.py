@@ -19,7 +19,7 @@ import clip_disco
 from clip_disco import store
 from clip_disco.cli import main
 from clip_disco.files import sole_writer
-from clip_disco.training import loop
+from clip_disco.training import step
 from clip_disco.training.checkpoint import CHECKPOINT
 
 # Steps of 7 among 36 images: a resumed run starts in the middle of an epoch.
@@ -73,7 +73,7 @@ def test_a_run_cut_off_again_and_again_ends_as_an_unbroken_one(tmp_path, backbon
             "train.transfer.share=0.5",
         ]
     unbroken = finetune(tmp_path / "unbroken", *overrides)
-    for owner, name, calls in ((loop, "apply_svgd", 3), (loop, "apply_svgd", 6), (store, "save_set", 1)):
+    for owner, name, calls in ((step, "apply_svgd", 3), (step, "apply_svgd", 6), (store, "save_set", 1)):
         with monkeypatch.context() as patch:
             failing(patch, owner, name, calls, KeyboardInterrupt)
             assert main(command(tmp_path / "cut", *overrides)) == 130
@@ -110,8 +110,8 @@ def test_a_set_being_replaced_opens_at_every_moment(tmp_path, cnn_set, monkeypat
     ("owner", "name", "error", "message"),
     [
         (os, "fsync", OSError(errno.ENOSPC, "No space left on device"), f"{CHECKPOINT}: No space left"),
-        (loop, "apply_svgd", MemoryError(), "Out of memory. Raise train.accumulation"),
-        (loop, "apply_svgd", torch.OutOfMemoryError("CUDA out of memory."), "Out of memory"),
+        (step, "apply_svgd", MemoryError(), "Out of memory. Raise train.accumulation"),
+        (step, "apply_svgd", torch.OutOfMemoryError("CUDA out of memory."), "Out of memory"),
     ],
 )
 def test_a_failure_gets_one_message_and_keeps_the_last_good_state(
@@ -126,7 +126,7 @@ def test_a_failure_gets_one_message_and_keeps_the_last_good_state(
 
 
 def test_torchs_own_failure_to_allocate_is_recognised(tmp_path, colours, monkeypatch, capsys):
-    monkeypatch.setattr(loop, "apply_svgd", lambda *arguments: torch.empty(2**58))
+    monkeypatch.setattr(step, "apply_svgd", lambda *arguments: torch.empty(2**58))
     assert "Out of memory" in refusal(capsys, *command(tmp_path, *cnn_overrides(colours)))
 
 
@@ -140,7 +140,7 @@ def test_an_unfinished_run_is_not_lost_to_another_recipe_or_trusted_when_damaged
     tmp_path, colours, monkeypatch, capsys
 ):
     rerun = command(tmp_path, *cnn_overrides(colours), *RUN)
-    failing(monkeypatch, loop, "apply_svgd", 3, KeyboardInterrupt)
+    failing(monkeypatch, step, "apply_svgd", 3, KeyboardInterrupt)
     assert main(rerun) == 130
     assert "unfinished run with train.lr=0.0007" in refusal(capsys, *rerun, "train.lr=1e-2")
     whole = (tmp_path / CHECKPOINT).read_bytes()

@@ -1,7 +1,5 @@
 """The oracle of attacks that see only labels. They shrink a wrong image's distance, so one run serves all radii."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -14,23 +12,18 @@ CLEARANCE = 1e-3
 
 
 class LabelOracle(Oracle):
-    """`answers` gives classes, never scores."""
+    """The model gives classes, never scores."""
 
-    def __init__(
-        self,
-        answers: Callable[[Tensor, int], Tensor],
-        task: Task,
-        settings: AttackSettings,
-        before_charge: Callable[[Tensor], object] = lambda spent: None,
-    ) -> None:
-        super().__init__(answers, task, settings, before_charge)
+    def __init__(self, task: Task, settings: AttackSettings) -> None:
+        super().__init__(task, settings)
         self.norm = settings.kind.norm
+        self.balls = [Ball(self.norm, radius) for radius in settings.epsilon]
         self.distances = torch.full_like(self.everyone, torch.inf, dtype=self.clean.dtype)
         self._kept = self.clean.clone()
         self._radii = torch.tensor(settings.epsilon, device=self.clean.device)[:, None]
         self._spent_on_entry = torch.full((len(self.balls), len(self.clean)), self.budget, device=self.clean.device)
-        # Under l0: each pixel's latest changed value, and when it was last part of a wrong image.
-        self._latest_values, self._last_changed = self.clean.clone(), torch.zeros_like(self.clean[:, :1])
+        if self.norm == "l0":  # each pixel's latest changed value, and when it was last part of a wrong image
+            self._latest_values, self._last_changed = self.clean.clone(), torch.zeros_like(self.clean[:, :1])
 
     def is_wrong(self, indices: Tensor, queries: Tensor) -> Tensor:
         """By majority, where answers are repeated."""
@@ -45,7 +38,7 @@ class LabelOracle(Oracle):
         distances = length(self.norm, changes)
         # Against a random model the closest may be a fluke, and the latest has the best direction.
         taken = (distances < self.distances[indices]) | self.is_random
-        self._kept[indices[taken]] = images[taken]
+        self._kept[indices] = torch.where(per_image(taken), images, self._kept[indices])
         self.distances[indices] = torch.minimum(distances, self.distances[indices])
         if not self.is_random:
             on_entry = torch.minimum(self._spent_on_entry, self.spent)

@@ -12,30 +12,30 @@ LARGE_PROBES = 3.0
 
 
 def nes(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
-    ball = oracle.ball
-    deviation = settings.nes.probe * ball.pixel_radius(oracle.clean) * (LARGE_PROBES if settings.smallest_step else 1)
-    deviation = max(deviation, oracle.resolution)
+    deviations = oracle.clean.new_ones(len(oracle.clean), 1, 1, 1) * oracle.ball.pixel_radius(oracle.clean)
+    deviations *= settings.nes.probe * (LARGE_PROBES if settings.smallest_step else 1)
+    deviations.clamp_min_(oracle.resolution)
     velocity = torch.zeros_like(oracle.clean)
     if len(active := oracle.active()):
         oracle.move(active, oracle.best[active])
     while len(active := oracle.active(3)):  # one pair, and the new iterate
         pairs = min(settings.nes.pairs, (int(oracle.left()[active].min()) - 1) // 2)
-        current = oracle.best[active]
-        gradients = _gradients(oracle, active, current, pairs, deviation, draws)
+        current, ball = oracle.best[active], oracle.ball.of(active)
+        gradients = _gradients(oracle, active, current, pairs, deviations[active], draws)
         gradients = velocity[active] = gradients.add_(velocity[active], alpha=settings.nes.momentum)
         # Steps of one size end up jittering with the estimate's noise, so they shrink as the budget runs out.
-        step = settings.nes.step * (1 - oracle.used() / (oracle.budget + 1))
+        step = settings.nes.step * (1 - oracle.used / (oracle.budget + 1))
         oracle.move(active, ball.project(oracle.clean[active], current - step * ball.steepest(gradients)))
 
 
 def _gradients(
-    oracle: ScoreOracle, active: Tensor, images: Tensor, pairs: int, deviation: float, draws: Draws
+    oracle: ScoreOracle, active: Tensor, images: Tensor, pairs: int, deviations: Tensor, draws: Draws
 ) -> Tensor:
     gradients, most = torch.zeros_like(images), oracle.questions_at_once(2 * len(active))
     for done in range(0, pairs, most):
         directions = draws.normal(min(most, pairs - done), *images.shape)
         ahead, behind = (
-            images.add(directions, alpha=way).clamp_(0, 1).flatten(0, 1) for way in (deviation, -deviation)
+            images.addcmul(directions, deviations, value=way).clamp_(0, 1).flatten(0, 1) for way in (1, -1)
         )
         slopes = oracle.slopes(active.repeat(len(directions)), ahead, behind).to(images.dtype)
         gradients += (slopes.view(-1, len(active), 1, 1, 1) * directions).sum(0)

@@ -1,6 +1,7 @@
 """Distances between [B, C, H, W] images, and the balls that attacks must stay in."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from clip_disco.config.attack import Norm
 
 TINY = 1e-12
-ROUNDING = 1e-6  # how far float arithmetic may push a distance past its limit, relative to 1 or the limit
+ROUNDING = 1e-6  # how far float arithmetic may push a distance past its limit, both absolutely and relatively
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -30,12 +31,16 @@ def unit(norm: Norm, changes: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Ball:
     norm: Norm
-    radius: float
+    radius: Any  # a number or, under l-infinity or l2, a [B, 1, 1, 1] tensor with one for each image
+
+    def of(self, indices: Tensor) -> "Ball":
+        """The ball of some of the images."""
+        return Ball(self.norm, self.radius[indices]) if isinstance(self.radius, Tensor) else self
 
     def holds(self, clean: Tensor, images: Tensor) -> Tensor:
-        return length(self.norm, images - clean) <= self.radius + ROUNDING * max(1.0, self.radius)
+        return (per_image(length(self.norm, images - clean)) <= self.radius + ROUNDING * (1 + self.radius)).flatten()
 
-    def pixel_radius(self, images: Tensor) -> float:
+    def pixel_radius(self, images: Tensor) -> Any:
         """How far every value can move at once, under l-infinity or l2."""
         return self.radius / (images[0].numel() ** 0.5 if self.norm == "l2" else 1)
 
@@ -49,8 +54,8 @@ class Ball:
             return images.clamp(clean - self.radius, clean + self.radius).clamp_(0, 1)
         # Clipped first, or pixels that cannot move would use up the radius.
         changes = images.clamp(0, 1) - clean
-        scale = (self.radius / length("l2", changes).clamp_min(TINY)).clamp_max(1)
-        return torch.addcmul(clean, changes, per_image(scale)).clamp_(0, 1)
+        scale = (self.radius / per_image(length("l2", changes)).clamp_min(TINY)).clamp_max(1)
+        return torch.addcmul(clean, changes, scale).clamp_(0, 1)
 
     def stretch(self, clean: Tensor, images: Tensor) -> Tensor:
         """The point of the ball's surface, under l-infinity or l2, that lies towards `images`."""

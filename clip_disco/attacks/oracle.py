@@ -21,30 +21,27 @@ class BudgetExceeded(RuntimeError):
 
 @dataclass(frozen=True)
 class Task:
+    answers: Callable[[Tensor, int], Tensor]  # the model: (queries, repeats) -> [repeats, R, ...]
     clean: Tensor
     labels: Tensor
     is_random: bool
     surrogate: Model | None = None  # the attacker's own model, which costs no query
+    # Sees each image's count as it is about to be, and the number of new queries.
+    before_charge: Callable[[Tensor, int], object] = lambda spent, new: None
 
 
 class Oracle(ABC):
-    """`answers(queries, repeats)` is the model. `before_charge` sees each image's count as it is about to be."""
+    balls: list[Ball]
 
-    def __init__(
-        self,
-        answers: Callable[[Tensor, int], Tensor],
-        task: Task,
-        settings: AttackSettings,
-        before_charge: Callable[[Tensor], object] = lambda spent: None,
-    ) -> None:
+    def __init__(self, task: Task, settings: AttackSettings) -> None:
         self.clean, self.labels, self.is_random = task.clean, task.labels, task.is_random
         self.surrogate = task.surrogate
-        self.balls = [Ball(settings.kind.norm, radius) for radius in settings.epsilon]
         self.budget, self.repeats = settings.budget, settings.repeats
         self.resolution = 1 / LEVELS if settings.quantize else 0.0
         self.everyone = torch.arange(len(task.labels), device=task.clean.device)
         self.spent = torch.zeros_like(self.everyone)
-        self._answers, self._before_charge = answers, before_charge
+        self.used = 0  # the most queries that any image has spent: the clock of a step-size schedule
+        self._answers, self._before_charge = task.answers, task.before_charge
         self._eight_bits = EightBits(task.clean) if settings.quantize else None
 
     def left(self) -> Tensor:
@@ -73,13 +70,13 @@ class Oracle(ABC):
         """[B] whether further queries have nothing to gain."""
 
     def _as_sent(self, indices: Tensor, images: Tensor, ball: Ball | None = None) -> Tensor:
-        return self._eight_bits(self.clean[indices], images, ball) if self._eight_bits else images
+        return self._eight_bits(self.clean[indices], images, ball and ball.of(indices)) if self._eight_bits else images
 
     def _ask(self, indices: Tensor, queries: Tensor, repeats: int, ball: Ball | None = None) -> Tensor:
         """[repeats, R, ...] answers. Row r of `queries` is charged to image `indices[r]`, `repeats` times."""
-        spent = self.spent + repeats * indices.bincount(minlength=len(self.spent))
-        if (spent > self.budget).any():
+        spent = self.spent.index_add(0, indices, torch.ones_like(indices), alpha=repeats)
+        if (used := int(spent.max())) > self.budget:
             raise BudgetExceeded(f"An attack went over its budget of {self.budget} queries")
-        self._before_charge(spent)
-        self.spent = spent
+        self._before_charge(spent, repeats * len(indices))
+        self.spent, self.used = spent, used
         return self._answers(self._as_sent(indices, queries, ball), repeats)

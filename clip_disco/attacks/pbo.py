@@ -27,7 +27,8 @@ def pbo(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     def images_at(indices: Tensor, points: Tensor) -> Tensor:
         """[B, n, dimensions] points in [-1, 1] -> [B * n, C, H, W]."""
         changes = F.interpolate(points.reshape(-1, *grid), (height, width))
-        images = oracle.clean[indices].repeat_interleave(points.shape[1], 0) + oracle.ball.radius * changes
+        rows = indices.repeat_interleave(points.shape[1])
+        images = oracle.clean[rows] + oracle.ball.of(rows).radius * changes
         # The gradient passes through the clipping, or a value that starts below black could never come back.
         return images.detach().clamp(0, 1) + (images - images.detach())
 

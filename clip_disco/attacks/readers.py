@@ -56,8 +56,8 @@ class Reader(ABC):
     def read(self, indices: Tensor, answers: Tensor) -> Tensor:
         """[R, classes] answers with less noise."""
 
-    def move_to(self, indices: Tensor, cleaned: Tensor) -> None:  # noqa: B027
-        """The attack's best images have changed to ones with these answers."""
+    def move_to(self, indices: Tensor, cleaned: Tensor, kept: Tensor) -> None:  # noqa: B027
+        """Where `kept`, the attack's best images have changed to ones with these answers."""
 
 
 class Denoiser(Reader):
@@ -88,8 +88,8 @@ class Matcher(Reader):
         nearest = (offsets - deviations[:, None]).square().sum(-1).argmin(1)
         return answers - self.directions[indices, nearest]
 
-    def move_to(self, indices: Tensor, cleaned: Tensor) -> None:
-        self.centre[indices] = cleaned.nan_to_num(0.0, 0.0, 0.0)
+    def move_to(self, indices: Tensor, cleaned: Tensor, kept: Tensor) -> None:
+        self.centre[indices] = torch.where(kept[:, None], cleaned.nan_to_num(0.0, 0.0, 0.0), self.centre[indices])
 
 
 def reader_for(settings: AttackSettings, images: int) -> Reader | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from clip_disco.answers import is_correct, margin
+from clip_disco.attacks.norms import Ball, per_image
 from clip_disco.attacks.oracle import Oracle, Task
 from clip_disco.attacks.readers import fill_hidden, reader_for
 from clip_disco.config.attack import AttackSettings
@@ -20,17 +21,17 @@ AAA_JUMP = 3.0  # half of AAA's period: a larger change of margin has crossed in
 
 
 class ScoreOracle(Oracle):
-    """Attacks minimise the margin: the label's score minus the best other. `best` is each image's incumbent."""
+    """Attacks minimise the margin: the label's score minus the best other. `best` is each image's incumbent.
 
-    def __init__(
-        self,
-        answers: Callable[[Tensor, int], Tensor],
-        task: Task,
-        settings: AttackSettings,
-        before_charge: Callable[[Tensor], object] = lambda spent: None,
-    ) -> None:
-        super().__init__(answers, task, settings, before_charge)
-        (self.ball,) = self.balls
+    With several radii, the task holds its images once for each radius in turn.
+    """
+
+    def __init__(self, task: Task, settings: AttackSettings) -> None:
+        super().__init__(task, settings)
+        radii = settings.epsilon
+        of_each = per_image(self.clean.new_tensor(radii).repeat_interleave(len(self.clean) // len(radii)))
+        self.ball = Ball(settings.kind.norm, of_each if len(radii) > 1 else radii[0])
+        self.balls = [self.ball]
         self.best = self.clean.clone()
         self.best_margins = torch.full_like(self.everyone, torch.inf, dtype=self.clean.dtype)
         self.last_margins = self.best_margins  # of the candidates last judged
@@ -39,10 +40,6 @@ class ScoreOracle(Oracle):
         self._wrong_in_a_row, self._rejections, self._readings = torch.zeros_like(self.spent).expand(3, -1).clone()
         self._backwards = torch.ones_like(self.everyone, dtype=torch.bool)
         self._patience = WRONG_ANSWERS_TO_STOP if self.is_random else 1
-
-    def used(self) -> int:
-        """The most queries that any image has spent: the clock of a step-size schedule."""
-        return int(self.spent.max())
 
     def slopes(self, indices: Tensor, ahead: Tensor, behind: Tensor) -> Tensor:
         """The margins of `ahead` minus those of `behind`. These probes may leave the ball, and are never kept."""
@@ -80,14 +77,16 @@ class ScoreOracle(Oracle):
                 kept = self._against_aaa(indices, margins, incumbent, kept)
         if not self.is_random:
             kept |= wrong  # a lost tie is a success too
-        improved = indices[kept]
-        self._rejections[indices] = (self._rejections[indices] + 1) * ~kept
-        self.best[improved], self.best_margins[improved] = candidates[kept], margins[kept]
+        if self._remeasures or self._reverses:
+            self._rejections[indices] = (self._rejections[indices] + 1) * ~kept
+        # No boolean indexing on this path: each would make the CPU wait for a GPU.
+        self.best[indices] = torch.where(per_image(kept), candidates, self.best[indices])
+        self.best_margins[indices] = torch.where(kept, margins, incumbent)
         if self._reader and self._reader.is_fitted:
-            self._reader.move_to(improved, cleaned[kept])
+            self._reader.move_to(indices, cleaned, kept)
         if self._remeasures:
             self._remeasure(indices, kept)
-        if self._reader and self.used() >= self._next_fit:
+        if self._reader and self.used >= self._next_fit:
             self._fit_reader()
         return kept
 
@@ -96,10 +95,8 @@ class ScoreOracle(Oracle):
         scores = fill_hidden(answers).mean(0)
         if self._reader and self._reader.is_fitted:
             scores = self._reader.read(indices, scores)
-        # An answer with a NaN is wrong.
-        return margin(scores, self.labels[indices]).nan_to_num(-LARGEST_MARGIN).clamp(
-            -LARGEST_MARGIN, LARGEST_MARGIN
-        ), scores
+        margins = margin(scores, self.labels[indices]).nan_to_num(-LARGEST_MARGIN)  # an answer with a NaN is wrong
+        return margins.clamp(-LARGEST_MARGIN, LARGEST_MARGIN), scores
 
     def _against_aaa(self, indices: Tensor, margins: Tensor, incumbent: Tensor, is_lower: Tensor) -> Tensor:
         """AAA shows a falling margin as rising, until it jumps to the period below.
@@ -128,4 +125,4 @@ class ScoreOracle(Oracle):
         if len(indices):
             means = self._reader.fit(indices, self._ask(indices, self.best[indices], samples, self.ball))
             self.best_margins[indices], self._readings[indices] = margin(means, self.labels[indices]), samples
-        self._next_fit = self.used() + (QUERIES_FOR_EACH_REPEAT - 1) * self._reader.samples
+        self._next_fit = self.used + (QUERIES_FOR_EACH_REPEAT - 1) * self._reader.samples

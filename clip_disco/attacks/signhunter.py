@@ -10,14 +10,14 @@ from clip_disco.config.attack import AttackSettings
 
 
 def signhunter(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
-    ball, clean = oracle.ball, oracle.clean
-    step = ball.pixel_radius(clean)
+    clean = oracle.clean
     sweep = chunk_bounds(clean[0].numel(), settings.smallest_step, oracle.budget).tolist()
     # The first sweep starts from all +1 or, after a transfer, from its signs. Later ones go on from the best so far.
     anchors, signs = clean, torch.where(oracle.best < clean, -1.0, 1.0).contiguous()
 
     def candidates(indices: Tensor, chosen: Tensor) -> Tensor:
-        return ball.project(clean[indices], anchors[indices].add_(chosen, alpha=step))
+        ball = oracle.ball.of(indices)
+        return ball.project(clean[indices], anchors[indices].add_(chosen * ball.pixel_radius(clean)))
 
     while len(active := oracle.active()):
         oracle.climb(active, candidates(active, signs[active]), keeps_ties=True)
@@ -27,8 +27,8 @@ def signhunter(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> N
             flipped = signs[active]
             flipped.view(len(active), -1)[:, start:end] *= -1
             kept = oracle.climb(active, candidates(active, flipped), keeps_ties=True)
-            signs.view(len(signs), -1)[active[kept], start:end] *= -1
+            signs.view(len(signs), -1)[active, start:end] *= torch.where(kept, -1.0, 1.0)[:, None]
         # Under l-infinity the best images are corners, where a moved anchor could only take half steps back.
-        anchors = oracle.best.clone() if ball.norm == "l2" else clean
+        anchors = oracle.best.clone() if oracle.ball.norm == "l2" else clean
         if len(active := oracle.active()) and oracle.is_random:
             oracle.move(active, oracle.best[active])  # forget the luckiest reading of the sweep

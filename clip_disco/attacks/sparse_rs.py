@@ -20,7 +20,7 @@ def sparse_rs(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> No
     places = draws.uniform(count, positions).topk(pixels).indices
     oracle.climb(oracle.everyone, _paint(clean.clone(), places, draws).view(oracle.clean.shape))
     while len(active := oracle.active()):
-        divisor = 1 if settings.smallest_step else DIVISORS[bisect_left(STEPS, 10_000 * oracle.used() // oracle.budget)]
+        divisor = 1 if settings.smallest_step else DIVISORS[bisect_left(STEPS, 10_000 * oracle.used // oracle.budget)]
         swaps = max(1, int(settings.sparse_rs.start_share / divisor * pixels))
         current, slots = places[active], draws.uniform(len(active), pixels).topk(swaps).indices
         restored = current.gather(1, slots)
@@ -30,7 +30,7 @@ def sparse_rs(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> No
         candidates, index = oracle.best[active].flatten(2), _all_channels(restored, clean)
         candidates.scatter_(2, index, clean[active].gather(2, index))
         kept = oracle.climb(active, _paint(candidates, fresh, draws).view(-1, *oracle.clean.shape[1:]))
-        places[active[kept]] = current.scatter(1, slots, fresh)[kept]
+        places[active] = torch.where(kept[:, None], current.scatter(1, slots, fresh), current)
 
 
 def _all_channels(places: Tensor, images: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -22,41 +22,39 @@ Window = tuple[Tensor, ...]  # indexes [B, C, H, W] images into [B, C, side, sid
 def square_linf(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     """Start from vertical stripes, then repaint squares with one sign for each channel."""
     count, channels, _, width = oracle.clean.shape
-    epsilon = oracle.ball.radius
     if len(active := oracle.active()):
         stripes = draws.signs(count, channels, 1, width)
-        oracle.climb(active, (oracle.clean + epsilon * stripes).clamp(0, 1)[active])
+        oracle.climb(active, (oracle.clean + oracle.ball.radius * stripes).clamp(0, 1)[active])
     while len(active := oracle.active()):
         candidates = oracle.best[active]
         window = _random_window(candidates, _side(oracle, settings), draws)
         signs = draws.below(2, SIGN_DRAWS, len(active), channels).bool()
         clean = oracle.clean[per_image(active), *window[1:]]
-        candidates[window] = _repaint(clean, candidates[window], epsilon, signs)
+        candidates[window] = _repaint(clean, candidates[window], oracle.ball.of(active).radius, signs)
         oracle.climb(active, candidates)
 
 
 def square_l2(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     """Start from a grid of bumps, then move the perturbation's mass from one square into a bump in another."""
     channels, height, width = oracle.clean.shape[1:]
+    zero = oracle.clean.new_zeros(())  # a plain 0 would be copied to the device at every step
     if len(active := oracle.active()):
         clean = oracle.clean[active]
-        oracle.climb(active, oracle.ball.stretch(clean, clean + _tiles(clean, draws)))
+        oracle.climb(active, oracle.ball.of(active).stretch(clean, clean + _tiles(clean, draws)))
     while len(active := oracle.active()):
-        clean = oracle.clean[active]
+        clean, ball = oracle.clean[active], oracle.ball.of(active)
         changes = oracle.best[active] - clean
         side = min(max(_side(oracle, settings), 3) | 1, height, width)
         filled, emptied = (_random_window(clean, side, draws) for _ in range(2))
         old = changes[filled]
         bump = _bumps(len(active), side, side, draws)[:, None] * draws.signs(len(active), channels, 1, 1)
         bump += old / _channel_lengths(old).clamp_min(TINY)
-        unused = (oracle.ball.radius**2 - length("l2", changes).square()).clamp_min(0)
-        changes[filled] = 0  # first, so that an overlap of the two windows counts once
-        mass = (
-            per_image(unused) / channels + _channel_lengths(old).square() + _channel_lengths(changes[emptied]).square()
-        )
-        changes[emptied] = 0
+        unused = (ball.radius**2 - per_image(length("l2", changes)).square()).clamp_min(0)
+        changes[filled] = zero  # first, so that an overlap of the two windows counts once
+        mass = unused / channels + _channel_lengths(old).square() + _channel_lengths(changes[emptied]).square()
+        changes[emptied] = zero
         changes[filled] = bump * mass.sqrt() / _channel_lengths(bump).clamp_min(TINY)
-        oracle.climb(active, oracle.ball.stretch(clean, clean + changes))
+        oracle.climb(active, ball.stretch(clean, clean + changes))
 
 
 def square_side(start_area: float, step: int, budget: int, height: int, width: int, least_area: float = 0.0) -> int:
@@ -67,22 +65,24 @@ def square_side(start_area: float, step: int, budget: int, height: int, width: i
 def _side(oracle: ScoreOracle, settings: AttackSettings) -> int:
     height, width = oracle.clean.shape[2:]
     return square_side(
-        settings.square.start_area, oracle.used() - 1, oracle.budget, height, width, settings.smallest_step
+        settings.square.start_area, oracle.used - 1, oracle.budget, height, width, settings.smallest_step
     )
 
 
 def _random_window(images: Tensor, side: int, draws: Draws) -> Window:
     count, channels, height, width = images.shape
-    offsets = torch.arange(side, device=images.device)
-    return (
-        per_image(torch.arange(count, device=images.device)),
-        torch.arange(channels, device=images.device)[:, None, None],
-        draws.below(height - side + 1, count, 1, 1, 1) + offsets[:, None],
-        draws.below(width - side + 1, count, 1, 1, 1) + offsets,
-    )
+    image, channel, row, column = _corner_window(count, channels, side, images.device)
+    top, left = (draws.below(size - side + 1, count, 1, 1, 1) for size in (height, width))
+    return image, channel, top + row, left + column
 
 
-def _repaint(clean: Tensor, current: Tensor, epsilon: float, signs: Tensor) -> Tensor:
+@lru_cache(maxsize=16)
+def _corner_window(count: int, channels: int, side: int, device: torch.device) -> Window:
+    image, channel, offsets = (torch.arange(size, device=device) for size in (count, channels, side))
+    return per_image(image), channel[:, None, None], offsets[:, None], offsets
+
+
+def _repaint(clean: Tensor, current: Tensor, epsilon: float | Tensor, signs: Tensor) -> Tensor:
     """Windows of one sign a channel: the first of the [draws, B, C] `signs` that would not waste a query."""
     up, down = (clean + epsilon).clamp(0, 1), (clean - epsilon).clamp(0, 1)
     changes = torch.where(signs, (up != current).any((2, 3)), (down != current).any((2, 3))).any(2)
@@ -91,7 +91,7 @@ def _repaint(clean: Tensor, current: Tensor, epsilon: float, signs: Tensor) -> T
 
 
 def _channel_lengths(windows: Tensor) -> Tensor:
-    return windows.square().sum((2, 3), keepdim=True).sqrt()
+    return torch.linalg.vector_norm(windows, dim=(2, 3), keepdim=True)
 
 
 def _tiles(images: Tensor, draws: Draws) -> Tensor:

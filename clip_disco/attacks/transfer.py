@@ -19,10 +19,10 @@ SURROGATE_VALUES = 2**21  # pixel values in one differentiated pass
 
 def transfer(oracle: ScoreOracle, settings: AttackSettings, draws: Draws) -> None:
     """Leave the transferred images as the oracle's best, without a query."""
-    surrogate, ball, steps = oracle.surrogate, oracle.ball, settings.transfer.steps
+    surrogate, steps = oracle.surrogate, settings.transfer.steps
     assert surrogate
     for part in oracle.everyone.split(max(1, SURROGATE_VALUES // oracle.clean[0].numel())):
-        clean, labels = oracle.clean[part], oracle.labels[part]
+        clean, labels, ball = oracle.clean[part], oracle.labels[part], oracle.ball.of(part)
         if settings.attack == "transfer-momentum":
             oracle.best[part] = momentum_transfer(surrogate, clean, labels, ball, steps, draws)
         else:

@@ -163,7 +163,7 @@ class AttackOptions(Settings):
 
 
 class AttackSettings(AttackOptions):
-    """One run of one attack. Only a label attack serves several radii at once."""
+    """One run of one attack. A score attack with several radii runs on each image once for each, side by side."""
 
     attack: AttackName
     strategy: Strategy = "plain"
@@ -173,6 +173,8 @@ class AttackSettings(AttackOptions):
     def _can_run(self) -> Self:
         for radius in self.epsilon:
             check_radius(self.kind.norm, radius, "epsilon")
+        if self.kind.norm == "l0" and self.runs > 1:
+            raise ValueError(f"{self.attack} takes one radius at a time")
         if self.repeats > self.budget > 0:
             raise ValueError(f"eot.samples is {self.repeats}, more than the {self.budget} queries of the budget")
         return self
@@ -192,6 +194,11 @@ class AttackSettings(AttackOptions):
     @property
     def budget(self) -> int:
         return 0 if self.kind.sees == "nothing" else self.queries * (self.repeats if self.uses("eot-long") else 1)
+
+    @property
+    def runs(self) -> int:
+        """How many times each image is attacked: one run of a label attack serves all radii."""
+        return 1 if self.kind.sees == "labels" else len(self.epsilon)
 
     @property
     def smallest_step(self) -> float:

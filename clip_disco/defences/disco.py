@@ -13,7 +13,7 @@ from clip_disco.config.reading import Settings, validate
 from clip_disco.config.recipe import Precision, RouterSettings
 from clip_disco.data.images import check_pixels
 from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles, everyone
+from clip_disco.particles.base import Particles
 from clip_disco.routing import Router, router_for
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 class Disco(nn.Module):
     def __init__(self, particles: Particles, router: Router, precision: Precision = "fp32") -> None:
         super().__init__()
-        particles.prepare(precision)
         self.particles, self.router, self.precision = particles, router, precision
         self.classes, self.preprocess = particles.classes, particles.preprocess
         self.eval()
@@ -39,7 +38,7 @@ class Disco(nn.Module):
     def particle_logits(self, images: Tensor, precision: Precision | None = None) -> Tensor:
         """[K, B, classes]."""
         images = self.checked(images)
-        return self.particles(images, everyone(self.router.particles, len(images)), precision or self.precision)
+        return self.particles.all_logits(images, precision or self.precision, first=self.router.particles)
 
     def checked(self, images: Tensor) -> Tensor:
         """On the model's device, if they are pixels of the right shape."""

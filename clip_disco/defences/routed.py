@@ -4,7 +4,7 @@ from torch import Tensor
 
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Classifier
-from clip_disco.particles.base import Particles, Tap, Taps, everyone
+from clip_disco.particles.base import Particles, Tap, Taps
 from clip_disco.routing import Router, SubsetRouter
 
 
@@ -12,7 +12,6 @@ class Routed(Classifier):
     has_bf16 = True
 
     def __init__(self, particles: Particles, routes: Router, precision: Precision = "fp32") -> None:
-        particles.prepare(precision)
         self.particles, self.routes, self.precision = particles, routes, precision
         self.is_random, self.is_exact, self.router = routes.is_random, routes.is_listable, str(routes)
 
@@ -29,8 +28,7 @@ class Routed(Classifier):
         return self.routes.accuracy(self.particles, images, labels, draws, self.precision, known)
 
     def disturbed(self, images: Tensor, tap: Tap) -> Tensor:
-        members = everyone(self.routes.particles, len(images))
-        return self.particles(images, members, self.precision, Taps(every_stage=tap)).mean(0)
+        return self.particles.all_logits(images, self.precision, Taps(every_stage=tap), self.routes.particles).mean(0)
 
 
 def single(particles: Particles) -> Routed:

@@ -27,7 +27,7 @@ from clip_disco.evaluation.rows import described_row, with_outcomes
 from clip_disco.evaluation.saved_work import SavedWork, digest
 from clip_disco.evaluation.selection import Selection, select_reliable
 from clip_disco.evaluation.subject import Names, open_subject
-from clip_disco.hardware import resolve_precision, share_cores
+from clip_disco.hardware import full_fp32, join_processes, resolve_precision
 from clip_disco.reports.report import Report
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
@@ -43,11 +43,9 @@ USES = ("defence", "attack", "scoring")  # each has its own random stream
 @torch.no_grad()
 def run_plan(names: Names, plan: Plan) -> None:
     processes = PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
-    if not processes.is_main_process:
-        logging.getLogger("clip_disco").setLevel(logging.ERROR)
-    if processes.device.type == "cpu":
-        share_cores(None)
-    Benchmark(names, plan, processes).run()
+    join_processes(processes)
+    with full_fp32(processes.device):
+        Benchmark(names, plan, processes).run()
     processes.destroy_process_group()
 
 
@@ -61,31 +59,28 @@ class Benchmark:
         self.subject.identity = self.work.agreed(lambda: self.subject.identity)
         self.lineup = Lineup(self.subject, self.work)
         self.defences = self.lineup.defences
-        self.jobs = list_jobs(plan, self.defences, self.subject.surrogate is not None)
         self.examples = self.subject.examples()
-        self.precisions = {id(job): self._precision(job) for job in self.jobs if not job.obstacle}
+        jobs = list_jobs(plan, self.defences, self.subject.surrogate is not None, processes.device.type == "cuda")
+        self.jobs = [job if job.obstacle else replace(job, precision=self._precision(job)) for job in jobs]
         self.pace = Pace(self.examples[0])
 
     def run(self) -> None:
         self._choose_images()
-        running = [job for job in self.jobs if not job.obstacle]
-        trials, count = range(self.plan.trials), len(self.labels)
-        missing = {
-            (id(job), trial): self.work.missing(self._files(job, trial), count) for job in running for trial in trials
-        }
-        own_images = {id(job): sum(len(self._own(missing[id(job), trial])) for trial in trials) for job in running}
-        seconds = sum(self._seconds_per_image(job) * own_images[id(job)] for job in running if own_images[id(job)])
+        # For each job and trial, the images that this process has still to attack.
+        waiting = [self._waiting(job) for job in self.jobs]
+        counts = [(job, sum(map(len, trials))) for job, trials in zip(self.jobs, waiting, strict=True)]
+        seconds = sum(self._seconds_per_image(job) * count for job, count in counts if count)
         log.info(
             "This takes up to about %s, and less as images break. A rerun resumes it.", tqdm.format_interval(seconds)
         )
 
         report = Report(self.folder, self._empty_results()) if self.processes.is_main_process else None
-        total = sum(max(1, job.settings.budget) * own_images[id(job)] for job in running)
+        total = sum(max(1, job.settings.budget * job.settings.runs) * count for job, count in counts)
         with progress_bar("attacking", total, "query", self.processes.is_main_process) as bar:
-            for job in self.jobs:
+            for job, trials in zip(self.jobs, waiting, strict=True):
                 bar.set_description(f"{job.defence}, {job.settings.attack}, {job.settings.strategy}", refresh=False)
-                for trial in () if job.obstacle else trials:
-                    self._attack(job, trial, self._own(missing[id(job), trial]), bar)
+                for trial, indices in enumerate(trials):
+                    self._attack(job, trial, indices, bar)
                 if report:
                     report.add(self._rows(job))
         if report:
@@ -138,13 +133,13 @@ class Benchmark:
         return self.work.remembered("size", (*key, self.jobs, self.plan.minutes, self.plan.trials), size)
 
     def _seconds_per_image(self, job: Job) -> float:
-        return self.pace.seconds_per_image(self._contest(job, 0, 0), job.defence, self.precisions[id(job)])
+        return self.pace.seconds_per_image(self._contest(job, 0, 0), job.defence, job.precision)
 
-    def _own(self, images: list[int]) -> Tensor:
-        """This process's share."""
-        return torch.tensor(images, dtype=torch.long).tensor_split(self.processes.num_processes)[
-            self.processes.process_index
-        ]
+    def _waiting(self, job: Job) -> list[Tensor]:
+        trials = () if job.obstacle else range(self.plan.trials)
+        missing = (self.work.missing(self._files(job, trial), len(self.labels)) for trial in trials)
+        shares = (torch.tensor(images).long().tensor_split(self.processes.num_processes) for images in missing)
+        return [share[self.processes.process_index] for share in shares]
 
     def _attack(self, job: Job, trial: int, indices: Tensor, bar: tqdm) -> None:
         files = self._files(job, trial)
@@ -162,7 +157,7 @@ class Benchmark:
 
     def _contest(self, job: Job, defence_seed: int, scoring_seed: int) -> Contest:
         defence = self.defences[job.defence]
-        victim, judge = defence.variant(defence_seed, self.precisions[id(job)]), defence.variant(scoring_seed)
+        victim, judge = defence.variant(defence_seed, job.precision), defence.variant(scoring_seed)
         return Contest(victim, judge, job.settings, self.subject.surrogate, self._marks(job))
 
     def _marks(self, job: Job) -> list[int]:
@@ -178,9 +173,7 @@ class Benchmark:
         """The name of each radius's outcome."""
         settings = job.settings
         decisive = settings.model_dump(exclude={"batch_size", "epsilon"})
-        key = digest(
-            self._identity(job.defence), self.clean_name, decisive, self.precisions[id(job)], self._marks(job), trial
-        )
+        key = digest(self._identity(job.defence), self.clean_name, decisive, job.precision, self._marks(job), trial)
         prefix = f"{job.defence}_{settings.attack}_{settings.strategy}"
         return [f"{prefix}_{radius:.4g}_{digest(key, radius)}" for radius in settings.epsilon]
 
@@ -192,9 +185,7 @@ class Benchmark:
         scoring = "exact" if defence.is_exact or not defence.is_random else f"{self.plan.draws} draws"
         trials = zip(*(map(self.work.path, self._files(job, trial)) for trial in range(self.plan.trials)), strict=True)
         return [
-            with_outcomes(
-                row, self.folder, paths, self._marks(job), scoring=scoring, query_precision=self.precisions[id(job)]
-            )
+            with_outcomes(row, self.folder, paths, self._marks(job), scoring=scoring, query_precision=job.precision)
             for row, paths in zip(rows, trials, strict=True)
         ]
 

@@ -21,6 +21,7 @@ from clip_disco.defences.routed import Routed
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.harness import Contest, NotDeterministic, attack_batch, images_per_batch, why_not
 from clip_disco.evaluation.precision import query_precision
+from clip_disco.hardware import full_fp32
 from clip_disco.intervals import accuracy_estimate
 from clip_disco.seeds import derive_seed
 
@@ -86,12 +87,13 @@ def evaluate(
         raise DiscoError(f"The model has {classes} classes, but labels run from {labels.min()} to {labels.max()}")
     if reason := why_not(settings, defence, surrogate is not None):
         raise DiscoError(f"{attack} does not apply: {reason}")
-    try:
-        return _run(defence, images, labels.to(images.device), settings, surrogate)
-    except NotDeterministic:
-        log.warning("The model's answers vary on attacked images: attacking it afresh as a random model")
-        defence.is_random = True
-        return _run(defence, images, labels.to(images.device), settings, surrogate)
+    with full_fp32(images.device):
+        try:
+            return _run(defence, images, labels.to(images.device), settings, surrogate)
+        except NotDeterministic:
+            log.warning("The model's answers vary on attacked images: attacking it afresh as a random model")
+            defence.is_random = True
+            return _run(defence, images, labels.to(images.device), settings, surrogate)
 
 
 def _settings(attack: Any, epsilon: float | str | None, options: dict[str, Any]) -> AttackSettings:

@@ -73,17 +73,20 @@ def attack_batch(
 ) -> list[Outcome]:
     """One outcome for each radius. `on_queries` hears of every query made or saved: in all, the whole budget."""
     settings, judge = contest.settings, contest.judge
+    clean, labels = clean.repeat(settings.runs, 1, 1, 1), labels.repeat(settings.runs)
     marks = torch.tensor(contest.marks, dtype=torch.long, device=clean.device)[:, None]
-    curves = torch.full((len(settings.epsilon), len(clean), len(marks)), torch.nan, dtype=torch.float64)
+    curves = torch.full(
+        (len(settings.epsilon) // settings.runs, len(clean), len(marks)), torch.nan, dtype=torch.float64
+    )
 
     def scored(indices: Tensor, draws: int) -> list[tuple[Tensor, Tensor]]:
         results = oracle.results(indices)
         for ball, images in zip(oracle.balls, results, strict=True):
-            _check_within_bounds(settings.attack, ball, clean[indices], images)
+            _check_within_bounds(settings.attack, ball.of(indices), clean[indices], images)
         return [(images, judge.accuracy(images, labels[indices], draws)) for images in results]
 
-    def before_charge(spent: Tensor) -> None:
-        on_queries(int((spent - oracle.spent).sum()))
+    def before_charge(spent: Tensor, new: int) -> None:
+        on_queries(new)
         if len(marks) and (passing := (oracle.spent <= marks) & (spent > marks)).any():
             for mark in passing.any(1).nonzero().flatten().tolist():
                 indices = passing[mark].nonzero().flatten()
@@ -95,8 +98,8 @@ def attack_batch(
     def answers(queries: Tensor, repeats: int) -> Tensor:
         return reveal(contest.victim.answers(queries, repeats), "label" if sees_labels else settings.answer)
 
-    task = Task(clean, labels, contest.victim.is_random, contest.surrogate)
-    oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(answers, task, settings, before_charge)
+    task = Task(answers, clean, labels, contest.victim.is_random, contest.surrogate, before_charge)
+    oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(task, settings)
     draws = Draws(seed, clean.device)
     if isinstance(oracle, ScoreOracle) and settings.uses("transfer-start"):
         transfer(oracle, settings, draws)
@@ -104,14 +107,15 @@ def attack_batch(
     ATTACKS[settings.attack](oracle, settings, draws)
     on_queries(len(clean) * settings.budget - int(oracle.spent.sum()))
 
-    outcomes = []
+    outcomes: list[Outcome] = []
     finals = zip(scored(oracle.everyone, settings.draws), oracle.spent_for_each_ball(), curves, strict=True)
     for (images, scores), spent, curve in finals:
         if isinstance(judge, Foreign) and not judge.is_random and _contradicts(oracle, scores):
             raise NotDeterministic("The model's answers vary on attacked images. Set model.is_random=true.")
         distances = oracle.distances if isinstance(oracle, LabelOracle) else length(settings.kind.norm, images - clean)
         curve = torch.where(curve.isnan(), scores[:, None], curve)
-        outcomes.append(Outcome(images.cpu(), spent.cpu(), scores, distances.cpu(), curve))
+        by_radius = (values.cpu().chunk(settings.runs) for values in (images, spent, scores, distances, curve))
+        outcomes += map(Outcome, *by_radius)
     return outcomes
 
 
@@ -122,4 +126,4 @@ def _contradicts(oracle: Oracle, scores: Tensor) -> bool:
 
 def _check_within_bounds(attack: str, ball: Ball, clean: Tensor, images: Tensor) -> None:
     if not (images.shape == clean.shape and ((images >= 0) & (images <= 1)).all() and ball.holds(clean, images).all()):
-        raise RuntimeError(f"{attack} returned an image outside [0, 1] or further than {ball.radius} in {ball.norm}")
+        raise RuntimeError(f"{attack} returned an image outside [0, 1] or its {ball.norm} radius")

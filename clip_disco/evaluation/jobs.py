@@ -7,6 +7,7 @@ from itertools import product
 from clip_disco.config.attack import KINDS, AttackName, AttackOptions, AttackSettings, Norm, effective_strategy
 from clip_disco.config.plan import Plan
 from clip_disco.config.reading import validate
+from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence
 from clip_disco.evaluation.harness import why_not
 
@@ -29,9 +30,10 @@ class Job:
     defence: str
     settings: AttackSettings
     obstacle: str | None  # why it does not apply
+    precision: Precision = "fp32"  # of its queries
 
 
-def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool) -> list[Job]:
+def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool, on_gpu: bool) -> list[Job]:
     """A strategy loses the parts that would do nothing, and runs that are then alike are listed once."""
     options = plan.model_dump(include=set(AttackOptions.model_fields))
     jobs = []
@@ -43,8 +45,11 @@ def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool) 
             (attack, effective_strategy(wanted, attack, defence.is_random)) for attack, wanted in asked
         )
         for attack, strategy in runs:
-            radii = plan.radii[KINDS[attack].norm]
-            for group in [radii] if KINDS[attack].sees == "labels" else [[radius] for radius in radii]:
+            kind = KINDS[attack]
+            radii = plan.radii[kind.norm]
+            # A step on a GPU costs its launches, whatever the batch, so all radii share them.
+            together = kind.sees == "labels" or (on_gpu and kind.norm != "l0")
+            for group in [radii] if together else [[radius] for radius in radii]:
                 settings = validate(
                     AttackSettings, options | {"attack": attack, "strategy": strategy, "epsilon": group}
                 )

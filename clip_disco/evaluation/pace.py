@@ -27,9 +27,9 @@ class Pace:
         scoring = self._seconds((name, "fp32"), partial(judge.answers, repeats=1))
         draws = settings.draws if judge.is_random and not judge.is_exact else 1
         scorings = len(settings.epsilon) * draws * (1 + CURVE_SHARE_OF_DRAWS * len(contest.marks))
-        seconds = settings.budget * asking + scorings * scoring
+        seconds = settings.runs * settings.budget * asking + scorings * scoring
         if contest.surrogate and (gradients := _gradients(settings)):
-            seconds += gradients * PASSES_PER_GRADIENT * self._seconds("surrogate", contest.surrogate)
+            seconds += settings.runs * gradients * PASSES_PER_GRADIENT * self._seconds("surrogate", contest.surrogate)
         return seconds
 
     def _seconds(self, key: object, answer: Callable[[Tensor], Tensor]) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from clip_disco.defences.base import Defence
 from clip_disco.defences.routed import Routed
 from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles, everyone
+from clip_disco.particles.base import Particles
 from clip_disco.routing import SubsetRouter
 from clip_disco.terminal import progress_bar
 
@@ -66,7 +66,7 @@ def _clean_scores(judges: Mapping[str, Defence], images: Tensor, labels: Tensor,
     needed: dict[Particles, int] = {}
     for judge in sharing.values():
         needed[judge.particles] = max(needed.get(judge.particles, 0), judge.routes.particles)
-    logits = {particles: particles(images, everyone(count, len(images))) for particles, count in needed.items()}
+    logits = {particles: particles.all_logits(images, first=count) for particles, count in needed.items()}
     return {
         name: sharing[name].accuracy(images, labels, draws, logits[sharing[name].particles])
         if name in sharing

@@ -1,6 +1,6 @@
 """Particles that are LoRA adapters on one frozen OpenCLIP image tower."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,10 @@ from clip_disco.particles.backbone import Backbone
 from clip_disco.particles.base import NO_TAPS, Particles, Taps
 from clip_disco.particles.gates import Gates, fixed_gates
 from clip_disco.particles.head import Head
-from clip_disco.particles.lora import StackedLora
-from clip_disco.particles.tower import Route, Tower
+from clip_disco.particles.lora import LoraPair, StackedLora
+from clip_disco.particles.prepared import running_dtype
+from clip_disco.particles.replay import padded
+from clip_disco.particles.tower import Route
 
 ROWS_PER_PASS = {"cpu": 64, "accelerator": 512}
 
@@ -26,7 +28,6 @@ class AdapterParticles(Particles):
         super().__init__(model.particles, classes, backbone.preprocess)
         self.identity = backbone.identity
         self.tower = backbone.tower
-        self.bf16_tower: Tower | None = None
         self.head = head
         self.register_buffer("mean", torch.tensor(self.identity.mean)[:, None, None])
         self.register_buffer("std", torch.tensor(self.identity.std)[:, None, None])
@@ -38,19 +39,40 @@ class AdapterParticles(Particles):
                 {name: StackedLora(self.count, lora.rank, lora.alpha, *widths) for name, widths in layers.items()}
             )
 
-    def train(self, mode: bool = True) -> "AdapterParticles":
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            self.forget()
         self.training = mode  # the tower stays in eval mode: no patch dropout, no batch-norm updates
         return self
 
-    def prepare(self, precision: Precision) -> None:
-        if precision == "bf16" and self.bf16_tower is None:
-            self.bf16_tower = self.tower.in_bf16()
+    def member_logits(self, images: Tensor, members: Tensor) -> Tensor:
+        if replays := self.replays(images):
+            return replays("members", self._chosen_logits, padded(images), padded(members, 1))[:, : len(images)]
+        return self._chosen_logits(images, members.to(images.device))
 
-    def member_logits(self, images: Tensor, members: Tensor, taps: Taps) -> Tensor:
-        return self.gated_logits(images, fixed_gates(F.one_hot(members, self.count).float()), taps)
+    def leading_logits(self, images: Tensor, count: int, taps: Taps) -> Tensor:
+        members = torch.arange(count, device=images.device)[:, None].expand(-1, len(images))
+        return (
+            self.member_logits(images, members)
+            if self.replays(images, taps)
+            else self._chosen_logits(images, members, taps)
+        )
+
+    def _chosen_logits(self, images: Tensor, members: Tensor, taps: Taps = NO_TAPS) -> Tensor:
+        return self.gated_logits(images, fixed_gates(F.one_hot(members, self.count)), taps)
 
     def gated_logits(self, images: Tensor, gates: Gates, taps: Taps = NO_TAPS) -> Tensor:
-        return self._logits(images, Route({int(block): layers for block, layers in self.adapters.items()}, gates, taps))
+        dtype = running_dtype(images.device)
+
+        def pairs() -> dict[int, dict[str, LoraPair]]:
+            return {
+                int(block): {name: lora.pair(dtype, self.tower.gain(name)) for name, lora in layers.items()}
+                for block, layers in self.adapters.items()
+            }
+
+        return self._logits(
+            images, Route(self.once(dtype, pairs) if self.weights_are_fixed() else pairs(), gates, taps)
+        )
 
     def public_model(self, precision: Precision) -> Model:
         """The backbone without adapters. The head is the zero-shot one, or a trained one given away."""
@@ -58,12 +80,10 @@ class AdapterParticles(Particles):
         def logits(images: Tensor) -> Tensor:
             return self._logits(images, Route({}, fixed_gates(images.new_zeros(1, len(images), 0))))
 
-        self.prepare(precision)
         return lambda images: self.in_passes(logits, images, 1, precision)[0]
 
     def _logits(self, images: Tensor, route: Route) -> Tensor:
-        rounded = self.bf16_tower if torch.is_autocast_enabled(images.device.type) else None
-        return self.head((rounded or self.tower)((images - self.mean) / self.std, route))
+        return self.head(self.tower((images - self.mean).div_(self.std), route))
 
     def images_per_pass(self, members: int) -> int:
         return max(1, ROWS_PER_PASS["cpu" if self.device.type == "cpu" else "accelerator"] // members)

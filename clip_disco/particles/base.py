@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 from clip_disco.answers import Model
 from clip_disco.config.recipe import Precision
 from clip_disco.data.images import Preprocess
+from clip_disco.hardware import full_fp32
 from clip_disco.particles.gates import Gates
+from clip_disco.particles.prepared import Prepares, running_dtype
+from clip_disco.particles.replay import Replays
 
 # Sees the features of some particles partway through a pass, and returns them for the pass to go on with.
 Tap = Callable[[Tensor], Tensor]
@@ -25,8 +29,11 @@ class Taps:
 NO_TAPS = Taps()
 
 
-class Particles(nn.Module, ABC):
-    """K classifiers of [0, 1] pixels. Route and precision are arguments of a pass, never state."""
+class Particles(Prepares, ABC):
+    """K classifiers of [0, 1] pixels. Route and precision are arguments of a pass, never state.
+
+    In eval mode, passes that need no gradient of the weights use copies of them in a faster form.
+    """
 
     def __init__(self, count: int, classes: list[str], preprocess: Preprocess) -> None:
         super().__init__()
@@ -34,31 +41,49 @@ class Particles(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self.once("device", lambda: next(self.parameters()).device)
 
-    def forward(self, images: Tensor, members: Tensor, precision: Precision = "fp32", taps: Taps = NO_TAPS) -> Tensor:
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            self.forget()
+        return super().train(mode)
+
+    def forward(self, images: Tensor, members: Tensor, precision: Precision = "fp32") -> Tensor:
         """[N, B, classes] fp32 logits: entry (n, b) is the answer of particle `members[n, b]` to image b."""
-        routes = iter(members.to(images.device).split(self._pass_size(images, len(members)), dim=1))
-        return self.in_passes(
-            lambda part: self.member_logits(part, next(routes), taps), images, len(members), precision
-        )
+        routes = iter(members.cpu().split(self._pass_size(images, len(members)), dim=1))
+        return self.in_passes(lambda part: self.member_logits(part, next(routes)), images, len(members), precision)
+
+    def all_logits(
+        self, images: Tensor, precision: Precision = "fp32", taps: Taps = NO_TAPS, first: int | None = None
+    ) -> Tensor:
+        """[K, B, classes], or those of the `first` so many particles."""
+        count = first or self.count
+        return self.in_passes(lambda part: self.leading_logits(part, count, taps), images, count, precision)
 
     def in_passes(self, logits: Model, images: Tensor, routes: int, precision: Precision) -> Tensor:
         """Join the [routes, B, classes] `logits` of consecutive parts of `images`, computed at `precision`."""
         if not len(images):
             return images.new_zeros(routes, 0, len(self.classes))
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=precision == "bf16"):
-            return torch.cat([logits(part) for part in images.split(self._pass_size(images, routes))], dim=1)
+        # A CUDA graph must not refer to the casts that autocast would cache, and then free.
+        rounding = torch.autocast(images.device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
+        with rounding, full_fp32(images.device):
+            parts = [logits(part) for part in images.split(self._pass_size(images, routes))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def _pass_size(self, images: Tensor, routes: int) -> int:
         return max(1, len(images)) if self.training else self.images_per_pass(routes)
 
-    def all_logits(self, images: Tensor, precision: Precision = "fp32", taps: Taps = NO_TAPS) -> Tensor:
-        """[K, B, classes]."""
-        return self(images, everyone(self.count, len(images)), precision, taps)
+    def weights_are_fixed(self) -> bool:
+        if self.training or not torch.is_grad_enabled():
+            return not self.training
+        return not any(weight.requires_grad for weight in self.once("weights", lambda: list(self.parameters())))
 
-    def prepare(self, precision: Precision) -> None:
-        """Do once whatever makes later passes at `precision` faster. Results do not depend on it."""
+    def replays(self, images: Tensor, taps: Taps = NO_TAPS) -> Replays | None:
+        """Where a pass over `images` can come from a CUDA graph."""
+        differentiates = images.requires_grad and torch.is_grad_enabled()
+        if not images.is_cuda or differentiates or taps != NO_TAPS or not self.weights_are_fixed():
+            return None
+        return self.once(("replays", running_dtype(images.device)), lambda: Replays(images.device))
 
     def gated_logits(self, images: Tensor, gates: Gates) -> Tensor:
         """One pass of [N, B, classes] logits, with the particles mixed inside the network."""
@@ -69,8 +94,12 @@ class Particles(nn.Module, ABC):
         return None
 
     @abstractmethod
-    def member_logits(self, images: Tensor, members: Tensor, taps: Taps) -> Tensor:
-        """One pass of `forward`, under its autocast."""
+    def member_logits(self, images: Tensor, members: Tensor) -> Tensor:
+        """One pass of `forward`, under its autocast. `members` is on the CPU."""
+
+    @abstractmethod
+    def leading_logits(self, images: Tensor, count: int, taps: Taps) -> Tensor:
+        """One pass of `all_logits`, under its autocast."""
 
     @abstractmethod
     def images_per_pass(self, members: int) -> int:
@@ -92,11 +121,12 @@ class Particles(nn.Module, ABC):
     def load_own_state(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.own_state().items():
             tensor.copy_(state[name])
+        self.forget()
 
 
-def everyone(particles: int, images: int) -> Tensor:
-    """The route that sends each image to the first `particles` particles."""
-    return torch.arange(particles)[:, None].expand(-1, images)
+def in_memory_order(weight: Tensor) -> Tensor:
+    """A view that is contiguous if `weight` is a channels-last kernel, so that stacking many is one plain copy."""
+    return weight.movedim(1, -1) if weight.ndim == 4 else weight
 
 
 def fp32_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,14 +1,20 @@
 """Particles that are whole small networks, each with its own weights and batch-norm statistics."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from clip_disco.config.recipe import CnnModel
 from clip_disco.data.images import Preprocess
-from clip_disco.particles.base import Particles, Taps
+from clip_disco.particles.base import NO_TAPS, Particles, Taps, in_memory_order
 from clip_disco.particles.networks import build_network
+from clip_disco.particles.prepared import running_dtype
+from clip_disco.particles.replay import padded, padded_size, side_by_side
 
 PIXELS_PER_PASS = {"cpu": 2**17, "accelerator": 2**22}  # for one network
 
@@ -20,20 +26,53 @@ class CnnParticles(Particles):
         self.networks = nn.ModuleList(build_network(model, len(classes)) for _ in range(self.count))
         self.networks.to(memory_format=torch.channels_last)
 
-    def member_logits(self, images: Tensor, members: Tensor, taps: Taps) -> Tensor:
+    def member_logits(self, images: Tensor, members: Tensor) -> Tensor:
         """Rows are grouped by particle, so each network runs once, on the images that drew it."""
-        centred = (2 * images - 1).contiguous(memory_format=torch.channels_last)
-        order = members.flatten().argsort(stable=True)
-        groups = (order % len(images)).split(members.flatten().bincount(minlength=self.count).tolist())
-        logits = [net(centred[rows], taps) for net, rows in zip(self.networks, groups, strict=True) if len(rows)]
-        return torch.cat(logits)[order.argsort()].unflatten(0, members.shape)
+        drawn = members.numpy().ravel()
+        order, sizes = drawn.argsort(kind="stable"), np.bincount(drawn, minlength=self.count)
+        places = np.empty_like(order)
+        if replays := self.replays(images):
+            # One graph serves all draws whose largest group pads to the same size.
+            size = padded_size(int(sizes.max()))
+            places[order] = np.arange(len(order)) + np.repeat(
+                size * np.arange(self.count) - sizes.cumsum() + sizes, sizes
+            )
+            rows = np.zeros(self.count * size, np.int64)
+            rows[places] = np.arange(len(places)) % len(images)
+            groups = images[torch.from_numpy(rows).to(images.device, non_blocking=True)].unflatten(
+                0, (self.count, size)
+            )
+            logits = replays("groups", lambda groups: self._run(_centred(groups).unbind()), groups)
+        else:
+            places[order] = np.arange(len(order))
+            logits = self._run(_centred(images[order % len(images)]).split(sizes.tolist()))
+        return logits[torch.from_numpy(places).to(images.device, non_blocking=True)].unflatten(0, members.shape)
+
+    def leading_logits(self, images: Tensor, count: int, taps: Taps) -> Tensor:
+        def logits(images: Tensor) -> Tensor:
+            return self._run([_centred(images)] * count, taps).unflatten(0, (count, -1))
+
+        replays = self.replays(images, taps)
+        return replays(count, logits, padded(images))[:, : len(images)] if replays else logits(images)
+
+    def _run(self, groups: Sequence[Tensor], taps: Taps = NO_TAPS) -> Tensor:
+        """The logits of each network in turn, on its own group of images."""
+        device = groups[0].device
+        dtype, is_fixed = running_dtype(device), self.weights_are_fixed()
+
+        def network(index: int) -> nn.Module:
+            trained: Any = self.networks[index]
+            return self.once((index, dtype), partial(trained.folded, dtype)) if is_fixed else trained
+
+        tasks = [partial(network(index), group, taps) for index, group in enumerate(groups) if len(group)]
+        return torch.cat(side_by_side(tasks, device))
 
     def images_per_pass(self, members: int) -> int:
         pixels = PIXELS_PER_PASS["cpu" if self.device.type == "cpu" else "accelerator"]
         return max(1, pixels // math.prod(self.preprocess.size) * self.count // members)
 
     def gram(self) -> Tensor:
-        stacks = (torch.stack(list(group)).flatten(1) for group in self.weight_groups())
+        stacks = (torch.stack(list(map(in_memory_order, group))).flatten(1) for group in self.weight_groups())
         return torch.stack([stack @ stack.T for stack in stacks]).sum(0)
 
     def weight_groups(self) -> list[list[nn.Parameter]]:
@@ -41,3 +80,8 @@ class CnnParticles(Particles):
 
     def own_state(self) -> dict[str, Tensor]:
         return self.state_dict()
+
+
+def _centred(images: Tensor) -> Tensor:
+    """[..., C, H, W] pixels, from -1 to 1 and channels-last."""
+    return (2 * images.movedim(-3, -1)).sub_(1).contiguous().movedim(-1, -3)

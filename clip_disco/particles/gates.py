@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
+import torch
 from torch import Tensor
 
 
@@ -10,11 +12,15 @@ from torch import Tensor
 class Gates:
     routes: int
     images: int
-    # Asked once for each adapted layer: (tokens, rank) -> [routes, images, 1 or tokens, K * rank].
-    weights: Callable[[int, int], Tensor]
+    # Asked once for each adapted layer: (tokens, rank, dtype) -> [routes, images, 1 or tokens, K * rank].
+    weights: Callable[[int, int, torch.dtype], Tensor]
 
 
 def fixed_gates(coefficients: Tensor) -> Gates:
     """The same [N, B, K] weights of whole adapters in every layer: one-hot rows pick a particle."""
-    routes, images, _ = coefficients.shape
-    return Gates(routes, images, lambda tokens, rank: coefficients.repeat_interleave(rank, dim=-1)[:, :, None])
+
+    @cache
+    def weights(tokens: int, rank: int, dtype: torch.dtype) -> Tensor:
+        return coefficients.to(dtype).repeat_interleave(rank, dim=-1)[:, :, None]
+
+    return Gates(len(coefficients), coefficients.shape[1], weights)

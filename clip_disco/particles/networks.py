@@ -1,9 +1,13 @@
 """The paper's three small networks."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Self
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
 from clip_disco.config.recipe import CnnModel
 from clip_disco.particles.base import NO_TAPS, Tap, Taps, fp32_linear
@@ -28,6 +32,21 @@ class SmallNetwork(nn.Module):
         return fp32_linear(
             self._run(self.late, features, taps.every_stage), self.classifier.weight, self.classifier.bias
         )
+
+    def folded(self, dtype: torch.dtype) -> Self:
+        """A copy for answering: each batch norm is folded into its convolution, and the weights are rounded once."""
+        network = copy.deepcopy(self).requires_grad_(False)
+        for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+            for index, (layer, norm) in reversed(list(enumerate(pairwise(layers)))):
+                if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                    assert norm.running_mean is not None and norm.running_var is not None
+                    layer.weight, layer.bias = fuse_conv_bn_weights(
+                        layer.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+                    )
+                    del layers[index + 1]
+        for part in (network.early, network.late):
+            part.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return network
 
     def _run(self, layers: nn.Sequential, features: Tensor, tap: Tap | None) -> Tensor:
         for layer in layers:
@@ -60,8 +79,8 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1, padd
 
 def _stage(widths: list[int], padding: int = 1) -> list[nn.Module]:
     """Convolutions from each width to the next, then a pool."""
-    layers = [layer for pair in pairwise(widths) for layer in _convolution(*pair, padding=padding)]
-    return [*layers, nn.MaxPool2d(2)]
+    *layers, relu = [layer for pair in pairwise(widths) for layer in _convolution(*pair, padding=padding)]
+    return [*layers, nn.MaxPool2d(2), relu]  # the two commute, and after the pool there is a quarter to do
 
 
 def _global_pool() -> list[nn.Module]:

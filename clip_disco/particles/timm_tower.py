@@ -5,7 +5,7 @@ whose adapted layers are bound to that pass's route, so the tower itself never c
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from clip_disco.errors import DiscoError
-from clip_disco.particles.tower import ATTENTION_INPUTS, Route, Tower, frozen_linear
+from clip_disco.particles.frozen import FrozenLinear
+from clip_disco.particles.prepared import running_dtype
+from clip_disco.particles.tower import ATTENTION_INPUTS, Route, Tower
 
 # Where each target may live in a block. A gated MLP has two input layers, and `c_fc` adapts both.
 PATHS = {
@@ -69,22 +71,25 @@ class TimmTower(Tower):
         return f"trunk.blocks.{block}." + next(named[layer] for named in self.paths.values() if layer in named), None
 
     def forward(self, normalised: Tensor, route: Route) -> Tensor:
-        depth = len(self.blocks)
+        depth, dtype = len(self.blocks), running_dtype(normalised.device)
+        visual = self.once(dtype, partial(_with_frozen_layers, self.visual, dtype))
         rewritten = range(depth) if route.taps.every_stage else {*route.adapters, depth - 1}
-        bound = {f"trunk.blocks.{index}": Function(partial(self._block, index, route)) for index in rewritten}
-        embeddings = _with_modules(self.visual, bound)(normalised)
+        bound = {
+            f"trunk.blocks.{index}": Function(partial(self._block, visual.trunk.blocks[index], index, route))
+            for index in rewritten
+        }
+        embeddings = _with_modules(visual, bound)(normalised)
         pooled = embeddings["pooled"] if isinstance(embeddings, dict) else embeddings
         return pooled.unflatten(0, (-1, len(normalised)))
 
-    def _block(self, index: int, route: Route, tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _block(self, block: nn.Module, index: int, route: Route, tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         routes_and_images = (route.gates.routes, route.gates.images)
         tokens = route.spread(tokens.unflatten(0, (-1, routes_and_images[1])))
         tokens = route.enter(tokens, index == len(self.blocks) - 1)
-        block = self.blocks[index]
 
-        def adapted(names: tuple[str, ...], layer: nn.Linear, rows: Tensor) -> Tensor:
+        def adapted(names: tuple[str, ...], layer: nn.Module, rows: Tensor) -> Tensor:
             inputs = rows.unflatten(0, routes_and_images)
-            parts = frozen_linear(inputs, layer.weight, layer.bias).chunk(len(names), dim=-1)
+            parts = layer(inputs).chunk(len(names), dim=-1)
             outputs = [route.adapt(index, name, inputs, part) for name, part in zip(names, parts, strict=True)]
             return torch.cat(outputs, dim=-1).flatten(0, 1)
 
@@ -94,7 +99,16 @@ class TimmTower(Tower):
         return _with_modules(block, bound)(tokens.flatten(0, 1), *args, **kwargs)
 
 
-def _with_modules(root: nn.Module, replacements: dict[str, Function]) -> nn.Module:
+def _with_frozen_layers(visual: nn.Module, dtype: torch.dtype) -> Any:
+    frozen = {}
+    for path, layer in visual.named_modules():
+        if type(layer) is nn.Linear:
+            frozen[path] = copy.copy(layer)  # some of timm's blocks read a layer's attributes
+            frozen[path].forward = FrozenLinear(layer.weight, layer.bias, dtype)  # type: ignore[method-assign, assignment]
+    return _with_modules(visual, frozen)
+
+
+def _with_modules(root: nn.Module, replacements: Mapping[str, nn.Module]) -> nn.Module:
     """A view of `root` with the modules at some dotted paths replaced. It shares every tensor."""
     view = copy.copy(root)
     view._modules = dict(root._modules)

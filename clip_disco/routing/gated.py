@@ -15,9 +15,11 @@ from clip_disco.answers import share_correct
 from clip_disco.config.recipe import Precision
 from clip_disco.particles.base import Particles
 from clip_disco.particles.gates import Gates
+from clip_disco.particles.replay import padded
 from clip_disco.routing.base import Router
 
 Uniform = Callable[..., Tensor]  # a shape -> [N, B, *shape] draws from [0, 1)
+LAYERS_AT_ONCE, VALUES_AT_ONCE = 8, 2**15  # for each image
 
 
 class GatedRouter(Router):
@@ -35,33 +37,46 @@ class GatedRouter(Router):
         return super().is_random or self.spread > 0
 
     def gates(self, routes: int, images: int, uniform: Uniform) -> Gates:
-        def weights(tokens: int, rank: int) -> Tensor:
-            # Around 1, so that the mean gate is that of the plain blend of all adapters.
-            scales = 1 + self.spread * (2 * uniform(tokens, self.particles, rank) - 1)
-            return (self._times_drawn(uniform)[:, :, None, :, None] * scales / self.size).flatten(-2)
+        drawn: list[Tensor] = []
+
+        def weights(tokens: int, rank: int, dtype: torch.dtype) -> Tensor:
+            if not drawn or drawn[-1].shape[2] < tokens:
+                # A few layers at once: for one image, each small operation costs more to call than to do.
+                layers = min(max(1, VALUES_AT_ONCE // (tokens * self.particles * rank)), LAYERS_AT_ONCE)
+                # Around 1, so that the mean gate is that of the plain blend of all adapters.
+                scales = uniform(layers, tokens, self.particles, rank).mul_(2 * self.spread).add_(1 - self.spread)
+                shares = self._times_drawn(uniform, layers)[..., None, :, None] / self.size
+                drawn[:] = (scales * shares).flatten(-2).to(dtype).unbind(2)
+            return drawn.pop()[:, :, :tokens]
 
         return Gates(routes, images, weights)
 
-    def _times_drawn(self, uniform: Uniform) -> Tensor:
-        """[N, B, K], for one layer."""
+    def _times_drawn(self, uniform: Uniform, layers: int) -> Tensor:
+        """[N, B, layers, K]."""
         if self.replacement:
-            return F.one_hot((uniform(self.size) * self.particles).long(), self.particles).sum(2)
-        return uniform(self.particles).argsort(-1) < self.size
+            return F.one_hot((uniform(layers, self.size) * self.particles).long(), self.particles).sum(3)
+        return uniform(layers, self.particles).argsort(-1) < self.size
 
     def answers(
         self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
     ) -> Tensor:
-        generator = torch.Generator(images.device).manual_seed(self._stream.getrandbits(63))
-
-        def logits(part: Tensor, routes: int) -> Tensor:
-            def uniform(*shape: int) -> Tensor:
-                return torch.rand(routes, len(part), *shape, generator=generator, device=part.device)
-
-            return particles.gated_logits(part, self.gates(routes, len(part), uniform))
-
         most = particles.images_per_pass(1)
         groups = (min(most, repeats - done) for done in range(0, repeats, most))
-        return torch.cat([particles.in_passes(partial(logits, routes=n), images, n, precision) for n in groups])
+        return torch.cat([particles.in_passes(partial(self._pass, particles, n), images, n, precision) for n in groups])
+
+    def _pass(self, particles: Particles, routes: int, images: Tensor) -> Tensor:
+        seed, replays = self._stream.getrandbits(63), particles.replays(images)
+        generator = replays.generator if replays else torch.Generator(images.device).manual_seed(seed)
+
+        def logits(images: Tensor) -> Tensor:
+            def uniform(*shape: int) -> Tensor:
+                return torch.rand(routes, len(images), *shape, generator=generator, device=images.device)
+
+            return particles.gated_logits(images, self.gates(routes, len(images), uniform))
+
+        if not replays:
+            return logits(images)
+        return replays((str(self), self.spread, routes), logits, padded(images), seed=seed)[:, : len(images)]
 
     def accuracy(
         self,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from clip_disco.answers import is_correct
 from clip_disco.config.recipe import Precision
-from clip_disco.particles.base import Particles, everyone
+from clip_disco.particles.base import Particles
 from clip_disco.routing.base import Router
 
 MAX_LISTED_MEMBERS = 4_000_000  # subsets times their size; the paper's 5 of 40 has 3.3 million
@@ -25,7 +25,7 @@ class SubsetRouter(Router):
     def draw(self, images: int) -> Tensor:
         """[size, images] particle indices."""
         if self.replacement:
-            members = self._random_words(images, self.size) % np.uint64(self.particles)
+            members = self._random_words(images, self.size) % np.uint32(self.particles)
         else:
             members = self._random_words(images, self.particles).argsort(axis=1)[:, : self.size]
         # Sorted, so that one subset always sums in one order and gives one answer.
@@ -35,9 +35,11 @@ class SubsetRouter(Router):
         self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
     ) -> Tensor:
         count = len(images)
+        if known is None and not self.is_random:
+            return particles.all_logits(images, precision, first=self.particles).mean(0).expand(repeats, -1, -1)
         members = self.draw(repeats * count).reshape(self.size * repeats, count)
         if known is None and len(members) > self.particles:  # then each particle once is the fewer passes
-            known = particles(images, everyone(self.particles, count), precision)
+            known = particles.all_logits(images, precision, first=self.particles)
         logits = particles(images, members, precision) if known is None else known[members, torch.arange(count)]
         return logits.unflatten(0, (self.size, repeats)).mean(0)
 
@@ -50,7 +52,7 @@ class SubsetRouter(Router):
         precision: Precision,
         known: Tensor | None = None,
     ) -> Tensor:
-        logits = particles(images, everyone(self.particles, len(images)), precision) if known is None else known
+        logits = particles.all_logits(images, precision, first=self.particles) if known is None else known
         return self.expected_accuracy(logits, labels, draws)
 
     def expected_accuracy(self, logits: Tensor, labels: Tensor, draws: int = 1000) -> Tensor:
@@ -78,7 +80,7 @@ class SubsetRouter(Router):
         return self.draw(draws).T.contiguous(), torch.full((draws,), 1 / draws, dtype=torch.float64)
 
     def _random_words(self, rows: int, columns: int) -> np.ndarray:
-        return np.frombuffer(self._stream.randbytes(8 * rows * columns), dtype="<u8").reshape(rows, columns)
+        return np.frombuffer(self._stream.randbytes(4 * rows * columns), dtype="<u4").reshape(rows, columns)
 
 
 @lru_cache(maxsize=4)

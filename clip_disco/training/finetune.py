@@ -19,8 +19,9 @@ from clip_disco.data.roles import Roles, assign_roles, source_digest
 from clip_disco.data.sources import Source, open_source
 from clip_disco.errors import DiscoError
 from clip_disco.files import sole_writer
-from clip_disco.hardware import resolve_precision, share_cores
+from clip_disco.hardware import join_processes, resolve_precision
 from clip_disco.intervals import accuracy_estimate, paired_difference
+from clip_disco.particles.prepared import Prepares
 from clip_disco.routing import router_for
 from clip_disco.terminal import print_table
 from clip_disco.training.checkpoint import Checkpoint, decisive_settings, differences
@@ -42,10 +43,7 @@ def finetune(recipe: Recipe) -> None:
     trackers = {"log_with": recipe.train.log_with, "project_dir": folder / "logs"} if recipe.train.log_with else {}
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", **trackers)
     accelerator.gradient_accumulation_steps = 1
-    if not accelerator.is_main_process:
-        logging.getLogger("clip_disco").setLevel(logging.ERROR)
-    if accelerator.device.type == "cpu":
-        share_cores(recipe.train.threads)
+    join_processes(accelerator, recipe.train.threads)
     with accelerator.local_main_process_first():
         source = open_source(recipe.data)
     recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"source": source.location})})
@@ -85,12 +83,15 @@ def _train_and_save(
     precision = resolve_precision(recipe.train.precision, device)
     with accelerator.local_main_process_first():
         particles = new_particles(recipe, classes, roles.train, device)
-    particles.prepare(precision)
     data = Batches(roles.train, particles.preprocess, device, workers=recipe.data.workers, keep=True, fills=True)
     data.unreadable |= dict(checkpoint.notes.get("unreadable", ()))
     validation = HeldOut("validation", roles.validation, particles, recipe, accelerator)
     test = HeldOut("test", roles.test, particles, recipe, accelerator)
     untrained = test.score_untrained() if test.size and isinstance(recipe.model, AdapterModel) else None
+
+    for module in particles.modules():
+        if isinstance(module, Prepares):
+            module.forget()  # the test's fp32 copies would stay in memory all through the training
 
     log.info(
         "Training %d particles with %s on %s in %s",

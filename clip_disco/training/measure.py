@@ -14,7 +14,7 @@ from clip_disco.config.recipe import Precision, Recipe, RouterSettings
 from clip_disco.data.batches import Batches
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.diversity import divergence_from_ensemble
-from clip_disco.particles.base import Particles, everyone
+from clip_disco.particles.base import Particles
 from clip_disco.routing import router_for
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
@@ -82,7 +82,7 @@ class HeldOut:
         """Before the first step all adapters answer alike, so one pass gives the zero-shot score."""
 
         def score_batch(images: Tensor, labels: Tensor) -> list[Tensor]:
-            return [is_correct(self.particles(images, everyone(1, len(images)))[0], labels)]
+            return [is_correct(self.particles.all_logits(images, first=1)[0], labels)]
 
         return self.gather(score_batch)[0]
 

@@ -25,7 +25,7 @@ class Objective(nn.Module):
         # One particle has nothing to differ from: every objective trains it as a plain classifier.
         self.name = settings.objective if particles.count > 1 else "ensemble"
 
-    def forward(self, images: Tensor, labels: Tensor, sampled: int) -> Tensor:
+    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor | int) -> Tensor:
         """`sampled` is this step's particle for the sampled form of equation 11."""
         settings, features = self.settings, []
 
@@ -39,7 +39,7 @@ class Objective(nn.Module):
         each = particle_losses(logits, labels)
         match self.name:
             case "svgd+":
-                sample_loss = each.mean() if settings.svgd.sample_loss == "mean" else each[sampled]
+                sample_loss = each.mean() if settings.svgd.sample_loss == "mean" else each[sampled].sum()
                 return F.cross_entropy(logits.mean(0), labels) + sample_loss
             case "svgd":
                 return F.cross_entropy(logits.mean(0), labels)
@@ -65,7 +65,10 @@ def mutual_information(logits: Tensor) -> Tensor:
     count = len(logits)
     # All joint tables together have (K * classes)^2 entries. One particle's are built at a time, and
     # built again in the backward pass.
-    rows = [checkpoint(_information_with_later, probabilities, row, use_reentrant=False) for row in range(count - 1)]
+    rows = [
+        checkpoint(_information_with_later, probabilities, row, use_reentrant=False, preserve_rng_state=False)
+        for row in range(count - 1)
+    ]
     return torch.stack(rows).sum() / math.comb(count, 2)
 
 
@@ -93,11 +96,12 @@ def ensemble_entropy(logits: Tensor) -> Tensor:
 
 def log_volume(logits: Tensor, labels: Tensor) -> Tensor:
     """ADP: log det(M M^T), where M's rows are the particles' unit-length probabilities of the wrong classes."""
-    count, images, classes = logits.shape
-    wrong = ~F.one_hot(labels, classes).bool()
+    count, _, classes = logits.shape
+    others = torch.arange(classes - 1, device=labels.device)
+    wrong = (others + (others >= labels[:, None])).expand(count, -1, -1)
     # A softmax over the wrong classes alone has the same direction, and cannot underflow to all zeros.
-    rows = F.normalize(logits[:, wrong].view(count, images, -1).double().softmax(-1), dim=-1).transpose(0, 1)
+    rows = F.normalize(logits.gather(2, wrong).double().softmax(-1), dim=-1).transpose(0, 1)
     # With more particles than wrong classes M M^T is singular. M^T M has its non-zero eigenvalues alone.
     gram = rows @ rows.mT if count < classes else rows.mT @ rows
     ridge = ADP_RIDGE * torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    return torch.logdet(gram + ridge).mean().float()
+    return 2 * torch.linalg.cholesky_ex(gram + ridge).L.diagonal(0, 1, 2).log().sum(1).mean().float()

@@ -1,6 +1,8 @@
 """The whole loss of a step: the objective, and the gated router's own answers to clean and transferred images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,9 +21,13 @@ from clip_disco.training.objectives import Objective
 class PartDraws:
     """Random draws for one part of a batch. They are made for the whole batch, so its division changes nothing."""
 
-    generator: torch.Generator
+    new_generator: Callable[[], torch.Generator]
     batch_size: int
     places: np.ndarray
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return self.new_generator()
 
     def uniform(self, *shape: int) -> Tensor:
         """[1, images of the part, *shape]."""
@@ -41,7 +47,7 @@ class StepLoss(nn.Module):
         # The first images of each batch stay clean, and the rest are attacked.
         self.clean_images = max(1, round((1 - recipe.train.transfer.share) * recipe.train.batch_size))
 
-    def forward(self, images: Tensor, labels: Tensor, sampled: int, draws: PartDraws) -> Tensor:
+    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, draws: PartDraws) -> Tensor:
         """This part's share of the batch's loss."""
         clean = int((draws.places < self.clean_images).sum())
         loss = images.new_zeros(())

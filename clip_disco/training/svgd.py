@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from clip_disco.config.recipe import SvgdSettings
-from clip_disco.particles.base import Particles
+from clip_disco.particles.base import Particles, in_memory_order
 
 SMALLEST_BANDWIDTH = 1e-12  # of 2h^2: adapters all start at distance zero
 SMALLEST_DATA_NORM = 1e-6  # keeps the repulsion alive where the data gradient vanishes
@@ -28,7 +28,8 @@ def rbf_kernel(distances: Tensor) -> Tensor:
     """From squared distances, with the median rule 2h^2 = median(d)^2 / ln K, and h held fixed."""
     count = len(distances)
     first, second = torch.triu_indices(count, count, 1, device=distances.device)
-    median = distances.detach()[first, second].sqrt().quantile(0.5)
+    ordered = distances.detach()[first, second].sqrt().sort().values
+    median = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
     return (-distances / (median**2 / math.log(count)).clamp_min(SMALLEST_BANDWIDTH)).exp()
 
 
@@ -55,8 +56,7 @@ def apply_svgd(particles: Particles, settings: SvgdSettings, steps: int = 1) -> 
         repulsion_norm = nn.utils.get_total_norm(repulsion)
         ratio = settings.repulsion / math.sqrt(steps)
         gamma = torch.where(repulsion_norm > 0, ratio * data_norm / repulsion_norm, 0)
-        for gradient, push in zip(gradients, repulsion, strict=True):
-            gradient.addcmul_(push, gamma)
+        torch._foreach_add_(gradients, torch._foreach_mul(repulsion, gamma))
 
 
 def _gradients(weights: list[nn.Parameter]) -> list[Tensor]:
@@ -67,7 +67,7 @@ def _gradients(weights: list[nn.Parameter]) -> list[Tensor]:
 
 
 def _mix(gradients: list[Tensor], kernel: Tensor) -> None:
+    gradients = list(map(in_memory_order, gradients))
     stacked = torch.stack(gradients)
     mixed = (kernel @ stacked.reshape(len(kernel), -1)).view(stacked.shape)
-    for gradient, values in zip(gradients, mixed, strict=True):
-        gradient.copy_(values)
+    torch._foreach_copy_(gradients, mixed.unbind())
