@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import find_recipe, shipped_recipes
 from clip_disco.config.use import Assembly, Exchange, Prediction, Serving
 from clip_disco.errors import DiscoError
+from clip_disco.paper.steps import Steps
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)  # as torch words it
 
@@ -72,6 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="print saved results again, and rewrite their CSV and HTML")
     report.add_argument("results", metavar="RESULTS_DIR", type=Path, help="or one of its results files")
     report.set_defaults(run=_report)
+
+    paper = commands.add_parser("paper", help="run one of the paper's experiments, from training to its table")
+    paper.add_argument("name", metavar="NAME", help="table-1 to table-27, figure-2 to figure-7, or worst-case")
+    paper.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/paper.md")
+    paper.add_argument("--model", help="an outside model to attack as well, as for `attack`")
+    paper.set_defaults(run=_paper, memory_advice="Lower plan.batch_size, or raise recipe.train.accumulation.")
 
     inspect = commands.add_parser("inspect", help="show a set's size, accuracy and diversity")
     inspect.add_argument("set_dir", metavar="SET_DIR", type=Path)
@@ -140,6 +148,21 @@ def _report(options: argparse.Namespace) -> None:
     from clip_disco.reports.report import report_again
 
     report_again(options.results.expanduser())
+
+
+def _paper(options: argparse.Namespace) -> None:
+    steps = Steps(options.name, options.overrides, options.model)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise DiscoError("paper runs in one process. dry_run=true prints its commands, which can each use several.")
+    for command in steps.commands():
+        print("clip-disco", shlex.join(command), flush=True)
+        if not steps.options.dry_run:
+            step = _parser().parse_args(command)
+            step.run(step)
+    if not steps.options.dry_run:
+        from clip_disco.paper.summary import summarise
+
+        summarise(steps)
 
 
 def _inspect(options: argparse.Namespace) -> None:

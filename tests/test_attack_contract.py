@@ -141,3 +141,18 @@ def test_it_breaks_a_linear_model_near_the_least_distance_and_not_by_luck(attack
     assert evaluate(model, images, zeros(4), queries=1500, surrogate=model, **settings).robust_accuracy == 0
     if KINDS[attack].sees != "nothing" and attack != "pbo":
         assert evaluate(model, images, zeros(4), queries=2, **settings).robust_accuracy == 1
+
+
+@pytest.mark.parametrize(
+    "attack", [name for name, kind in KINDS.items() if kind.sees != "labels" and kind.norm != "l0"]
+)
+@pytest.mark.parametrize("quantize", [False, True])
+def test_radii_side_by_side_each_keep_to_their_own_ball_and_use_it(attack, quantize):
+    norm, images = KINDS[attack].norm, grey(102 / 255, 51 / 255, 77 / 255)
+    radii, spy = [RADII[norm] * factor for factor in (1, 0.5, 1.5)], Spy(brightness)
+    settings = options(attack, epsilon=radii, queries=12 if attack == "pbo" else 150, quantize=quantize)
+    outcomes = attack_directly(spy, images, marks=[3], **settings)
+    assert sum(outcome.queries.sum() for outcome in outcomes) == sum(map(len, spy.batches))
+    for radius, outcome in zip(radii, outcomes, strict=True):
+        reached = distances(norm, outcome.adversarial - images)
+        assert 0.7 * radius < reached.min() and reached.max() <= radius + 1e-5 and outcome.curve.shape == (3, 1)

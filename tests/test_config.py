@@ -2,15 +2,16 @@ import subprocess
 import sys
 
 import pytest
-from helpers import RECIPE, ROOT
+from helpers import RECIPE
 
 from clip_disco import DiscoError
 from clip_disco.config.plan import Plan
 from clip_disco.config.reading import read_settings, validate
 from clip_disco.config.recipe import Recipe
+from clip_disco.config.shipped import find_recipe, shipped_recipes
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "recipes").rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [find_recipe(name) for name in shipped_recipes()], ids=lambda path: path.stem)
 def test_shipped_recipes_survive_being_resolved_and_read_again(path):
     recipe = read_settings(Recipe, path)
     assert validate(Recipe, recipe.model_dump(mode="json")) == recipe

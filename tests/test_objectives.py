@@ -129,7 +129,7 @@ class PeakMemory(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_mkldnn:  # packed weights show no storage
                 self.live[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
         self.peak = max(self.peak, sum(self.live.values()))
         return result

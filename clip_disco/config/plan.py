@@ -20,6 +20,12 @@ from clip_disco.config.recipe import Text
 DefenceName = Literal[
     "single", "ensemble", "disco", "disco-subset", "disco-rnd", "rnd", "rf", "aaa", "aaa-sine", "rbc", "model"
 ]
+ON_THE_BASELINE = ("single", "rnd", "rf", "aaa", "aaa-sine", "rbc")
+Drop = Annotated[float, Field(ge=0, lt=1)]
+Drops = Annotated[
+    Annotated[Drop, Tag("<one>")] | Annotated[dict[Literal["rnd", "rf", "rbc", "disco-rnd"], Drop], Tag("<each>")],
+    Discriminator(lambda value: "<each>" if isinstance(value, dict) else "<one>"),
+]
 Radii = Annotated[
     Annotated[OneOrMore[Radius], Tag("<list>")]
     | Annotated[dict[Norm, OneOrMore[Radius]], Field(min_length=1), Tag("<by norm>")],
@@ -52,7 +58,7 @@ class SetStudy(Settings):
 class NoiseSettings(Settings):
     """A level that is not given is calibrated on validation images."""
 
-    drop: Annotated[float, Field(ge=0, lt=1)] | None = None
+    drop: Drops | None = None
     images: PositiveInt = 2000
     rnd: NonNegativeFloat | None = None
     rf: NonNegativeFloat | None = None

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from clip_disco.calibration import accuracy_drop, calibrate, drawn_margins, draws_for
-from clip_disco.config.plan import DefenceName
+from clip_disco.config.plan import ON_THE_BASELINE, DefenceName
 from clip_disco.data.batches import Batches
 from clip_disco.defences.aaa import Aaa, fit_temperature
 from clip_disco.defences.base import Classifier, Defence
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 LEAST_DROP = 0.01
 # Where the search for a level starts, and its limits.
 PIXEL_NOISE, FEATURE_NOISE = (0.02, 1e-4, 1.0), (0.02, 1e-5, 100.0)
-ON_THE_BASELINE = ("single", "rnd", "rf", "aaa", "aaa-sine", "rbc")
 
 
 class Lineup:
@@ -84,7 +84,9 @@ class Lineup:
 
         if (level := getattr(self.plan.noise, name.replace("-", "_"))) is not None:
             return at(level)
-        target = self._drop
+        drops: Any = self.plan.noise.drop
+        if (target := drops.get(name) if isinstance(drops, dict) else drops) is None:
+            target = self._usual_drop
 
         def search() -> dict[str, float]:
             clean = self._margins(at(0.0), name)
@@ -101,10 +103,10 @@ class Lineup:
         return at(found["level"])
 
     @cached_property
-    def _drop(self) -> float:
+    def _usual_drop(self) -> float:
         disco = self.subject.disco
-        if self.plan.noise.drop is not None or not disco:
-            return LEAST_DROP if self.plan.noise.drop is None else self.plan.noise.drop
+        if not disco:
+            return LEAST_DROP
 
         def own_drop() -> float:
             return accuracy_drop(self._margins(ensemble(disco.particles), "ensemble"), self._margins(disco, "disco"))

@@ -59,7 +59,8 @@ class Stepper:
         if self.settings.objective in ("svgd+", "svgd"):
             apply_svgd(self.particles, self.settings.svgd, schedule.steps)
         for group in self.optimiser.param_groups:
-            group["lr"] = rate
+            # The fused step is the same either way, but torch complains unless this says what is happening.
+            group["lr"], group["capturable"] = rate, rate.is_cuda and torch.cuda.is_current_stream_capturing()
         self.optimiser.step()
         self.optimiser.zero_grad()
         return accelerator.reduce(total, "mean")
@@ -70,7 +71,7 @@ class Stepper:
             {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": self.settings.weight_decay},
             {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, fused=True, capturable=self.replays is not None)
+        return torch.optim.AdamW(groups, fused=True)
 
     def _check_all_in_graph(self) -> None:
         for name, weight in self.particles.named_parameters():

@@ -1,0 +1,170 @@
+"""Attacks on saved MNIST sets: against other libraries, and against the time that the model itself takes."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import clip_disco
+from clip_disco import cli, store
+from clip_disco.attacks.norms import Ball
+from clip_disco.config.attack import KINDS, AttackName, AttackSettings
+from clip_disco.config.plan import HeldOutData
+from clip_disco.config.reading import validate
+from clip_disco.data.images import to_unit_range
+from clip_disco.defences.disco import Disco
+from clip_disco.defences.routed import Routed
+from clip_disco.evaluation.harness import Contest, attack_batch
+from clip_disco.evaluation.held_out import held_out_images
+from clip_disco.hardware import full_fp32
+from races.timing import DEVICE, Line, Options, compared, now
+
+IMAGES, SLOW_PEERS_IMAGES, BATCH = 100, 10, 128
+SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
+BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 1.5)}
+BUDGETS = [round(250 * 1.25**step) for step in range(18)]
+PEERS_ROUNDING = 1e-5
+
+Attacker = Callable[[Tensor, Tensor], Tensor]  # images and labels -> attacked images
+
+
+def _saved_set(options: Options, count: int, steps: int, images: int) -> tuple[Disco, Tensor, Tensor]:
+    """With test images that it classifies correctly."""
+    folder = options.sets / f"mnist_{count}"
+    keys = [f"data.source={options.mnist}", f"model.particles={count}", f"train.max_steps={steps}"]
+    if cli.main(["finetune", "mnist", *keys, "data.validation_images=0", "data.test_images=0", f"output_dir={folder}"]):
+        raise RuntimeError("The MNIST set did not train")
+    model = clip_disco.load(folder, device=DEVICE)
+    test = held_out_images(store.read_manifest(folder), HeldOutData()).first(2 * images)
+    pixels = to_unit_range(test.read(np.arange(len(test)), model.preprocess)).to(DEVICE)
+    labels = torch.tensor(test.labels, device=DEVICE).long()
+    right = (model.particle_logits(pixels).mean(0).argmax(1) == labels).nonzero().flatten()[:images]
+    return model, pixels[right], labels[right]
+
+
+class Plain(nn.Module):
+    """The trained network as its layers stand, in torch's default layout."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        particles: Any = clip_disco.load(options.sets / "mnist_1", device=DEVICE).particles
+        self.network = particles.networks[0].to(memory_format=torch.contiguous_format)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(2 * images.float() - 1)
+
+
+def _peers(plain: nn.Module, attack: AttackName) -> dict[str, Attacker]:
+    import foolbox
+    import torchattacks
+    from art.attacks.evasion import HopSkipJump, SquareAttack
+    from art.estimators.classification import PyTorchClassifier
+
+    device, radius = "gpu" if DEVICE.type == "cuda" else "cpu", BALLS[attack].radius
+    classifier = PyTorchClassifier(
+        plain, nn.CrossEntropyLoss(), (1, 28, 28), 10, clip_values=(0, 1), device_type=device
+    )
+
+    def through_art(generator: Any) -> Attacker:
+        return lambda images, labels: images.new_tensor(generator.generate(images.cpu().numpy(), labels.cpu().numpy()))
+
+    def through_foolbox(images: Tensor, labels: Tensor) -> Tensor:
+        others = (labels[:, None] != labels).byte().argmax(1)  # its own search for a start can fail a whole batch
+        generator = foolbox.attacks.HopSkipJumpAttack(steps=HOPSKIPJUMP_STEPS)
+        return generator.run(
+            foolbox.PyTorchModel(plain, (0, 1), DEVICE), images, labels, starting_points=images[others]
+        )
+
+    if attack == "hopskipjump":
+        art = HopSkipJump(classifier, batch_size=1000, max_iter=HOPSKIPJUMP_STEPS, verbose=False)
+        return {"Foolbox": through_foolbox, "ART": through_art(art)}
+    art = SquareAttack(classifier, np.inf, max_iter=SQUARE_QUERIES, eps=radius, p_init=0.8, verbose=False)
+    return {
+        "torchattacks": torchattacks.Square(plain, "Linf", radius, SQUARE_QUERIES, p_init=0.8),
+        "ART": through_art(art),
+    }
+
+
+@torch.no_grad()
+def against_libraries(options: Options) -> Iterator[Line]:
+    """Ours takes the least budget with which it breaks as many images as the fastest peer."""
+    model, images, labels = _saved_set(options, 1, 500, IMAGES)
+    plain = Plain(options).eval()
+    with full_fp32(DEVICE):
+        torch.testing.assert_close(model(images), plain(images), atol=1e-3, rtol=1e-3)
+        for attack in BALLS:
+            yield _to_equal_success(attack, model, plain, images, labels, min(options.rounds, 3))
+
+
+def _to_equal_success(
+    attack: AttackName, model: Disco, plain: nn.Module, images: Tensor, labels: Tensor, rounds: int
+) -> Line:
+    ball = Ball(BALLS[attack].norm, BALLS[attack].radius + PEERS_ROUNDING)
+
+    def run(attacker: Attacker, count: int = IMAGES) -> tuple[float, int]:
+        start = now()
+        attacked = attacker(images[:count], labels[:count])
+        seconds = now() - start
+        broken = ball.holds(images[:count], attacked) & (plain(attacked).argmax(1) != labels[:count])
+        return seconds / count, int(broken.sum())
+
+    def ours(victim: Any, queries: int) -> Attacker:
+        settings: Any = {"attack": attack, "epsilon": BALLS[attack].radius, "queries": queries}
+        return lambda *batch: clip_disco.evaluate(victim, *batch, **settings).adversarial
+
+    peers = _peers(plain, attack)
+    # ART's HopSkipJump takes one image at a time, so a few show its pace.
+    first = {
+        name: run(peer, SLOW_PEERS_IMAGES if (name, attack) == ("ART", "hopskipjump") else IMAGES)
+        for name, peer in peers.items()
+    }
+    fastest, slower = sorted(first, key=first.__getitem__)
+    wanted = run(peers[fastest])[1]
+    budgets = (queries for queries in BUDGETS if run(ours(model, queries))[1] >= wanted)
+    if (queries := next(budgets, None)) is None:
+        raise RuntimeError(f"{attack} never broke as many images as {fastest}")
+    sides = (ours(model, queries), ours(plain, queries), peers[fastest])
+    times = zip(*([run(side)[0] for side in sides] for _ in range(rounds)), strict=True)
+    own, on_plain, theirs = map(statistics.median, times)
+    remark = (
+        f"{wanted} broken, in our {queries} queries; attack {theirs / on_plain:.2f} x model {on_plain / own:.2f}; "
+        f"{slower} {1e3 * first[slower][0]:.3g} ms"
+    )
+    return compared(attack, own, fastest, theirs, remark=remark)
+
+
+class _Timed(Routed):
+    seconds = 0.0
+
+    def _timed(self, work: Callable[[], Tensor]) -> Tensor:
+        start, result = now(), work()
+        self.seconds += now() - start
+        return result
+
+    def answers(self, images: Tensor, repeats: int) -> Tensor:
+        return self._timed(partial(super().answers, images, repeats))
+
+    def accuracy(self, images: Tensor, labels: Tensor, draws: int, known: Tensor | None = None) -> Tensor:
+        return self._timed(partial(super().accuracy, images, labels, draws))
+
+
+@torch.no_grad()
+def own_overhead(options: Options) -> Iterator[Line]:
+    """Against bf16, the cheapest model that an attack can meet. Scoring counts for neither side."""
+    model, images, labels = _saved_set(options, 40, 40, BATCH)
+    for attack, kind in KINDS.items():
+        if kind.needs_surrogate:
+            continue
+        queries, radius = 300 if kind.sees == "labels" else 64, {"linf": 0.02, "l2": 0.5, "l0": 4}[kind.norm]
+        settings = validate(AttackSettings, {"attack": attack, "epsilon": radius, "queries": queries})
+        for _ in range(2 if DEVICE.type == "cuda" else 1):  # a GPU's first run loads kernels and records graphs
+            victim, judge = _Timed(model.particles, model.router, "bf16"), _Timed(model.particles, model.router)
+            start = now()
+            attack_batch(Contest(victim, judge, settings), images, labels, seed=0)
+            own = now() - start - victim.seconds - judge.seconds
+        line = compared(attack, own, "the model", victim.seconds, len(images))
+        yield line._replace(ratio=f"{own / victim.seconds:.1%}", remark=f"{queries} queries")

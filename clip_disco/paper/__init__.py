@@ -1,0 +1,1 @@
+"""The paper's experiments, each from training to its table."""
