@@ -18,7 +18,7 @@ import httpx
 import numpy as np
 
 from clip_disco.config.use import Serving
-from clip_disco.data.folders import images_below
+from clip_disco.data.walk import images_below
 from clip_disco.hardware import keep_freed_memory
 from clip_disco.serving.classifier import Classifier
 from clip_disco.serving.uploads import decode_uploads

@@ -1,6 +1,7 @@
 """The `clip-disco` command. Settings are checked before torch is imported, so mistakes come back at once."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -21,6 +22,7 @@ from clip_disco.errors import DiscoError
 from clip_disco.paper.steps import Steps
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)  # as torch words it
+IMPORTS_GC_THRESHOLD = 50_000  # at the usual 700, collecting garbage is a fifth of the time of importing torch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -208,6 +210,7 @@ def _assemble(options: argparse.Namespace) -> None:
 
 
 def _start_torch() -> None:
+    gc.set_threshold(IMPORTS_GC_THRESHOLD)
     from clip_disco.hardware import keep_freed_memory
 
     keep_freed_memory()

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import open_clip
@@ -168,3 +169,17 @@ def test_the_head_equals_open_clips_zero_shot_classifier(backbone):
 def test_unusable_backbones_are_refused_without_loading_them(settings, message):
     with pytest.raises(DiscoError, match=message):
         check_backbone(AdapterModel(**settings))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_adapters_gradients_equal_those_through_open_clips_own_activation(backbone, precision):
+    particles, images = adapters(backbone), torch.rand(3, 3, 32, 32)
+    plain = copy.deepcopy(particles)
+    plain.tower.uses_silu = False
+    found, expected = (
+        torch.autograd.grad(each.all_logits(images, rounding).square().sum(), list(each.adapters.parameters()))
+        for each, rounding in ((particles, precision), (plain, "fp32"))
+    )
+    assert particles.tower.uses_silu
+    for gradient, wanted in zip(found, expected, strict=True):
+        assert (gradient - wanted).norm() < {"fp32": 1e-4, "bf16": 0.1}[precision] * wanted.norm()

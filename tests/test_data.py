@@ -223,3 +223,14 @@ def test_augmentation_flips_shifts_and_turns_each_image_by_its_own_noise():
     torch.testing.assert_close(shifted[0, ..., :-3], images[0, ..., 3:])
     torch.testing.assert_close(turned[0, ..., 2:10], images[0, ..., 2:10].rot90(1, (1, 2)))
     torch.testing.assert_close(turned[1], images[1])
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_large_photo_gives_nearly_the_pixels_of_a_whole_decoding(tmp_path, orientation):
+    blotches = Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8))
+    exif, path, preprocess = Image.Exif(), tmp_path / "photo.jpg", Preprocess(size=(224, 224))
+    exif[0x0112] = orientation
+    blotches.resize((4000, 3000)).save(path, exif=exif, quality=90)
+    with Image.open(path) as photo:
+        difference = decode({"bytes": None, "path": str(path)}, preprocess).float() - preprocess.to_uint8(photo)
+    assert difference.abs().mean() < 0.5 and difference.abs().max() <= 4

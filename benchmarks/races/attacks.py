@@ -25,7 +25,7 @@ from races.timing import DEVICE, Line, Options, compared, now
 
 IMAGES, SLOW_PEERS_IMAGES, BATCH = 100, 10, 128
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
-BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 1.5)}
+BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.5)}
 BUDGETS = [round(250 * 1.25**step) for step in range(18)]
 PEERS_ROUNDING = 1e-5
 
@@ -36,8 +36,10 @@ def _saved_set(options: Options, count: int, steps: int, images: int) -> tuple[D
     """With test images that it classifies correctly."""
     folder = options.sets / f"mnist_{count}"
     keys = [f"data.source={options.mnist}", f"model.particles={count}", f"train.max_steps={steps}"]
-    if cli.main(["finetune", "mnist", *keys, "data.validation_images=0", "data.test_images=0", f"output_dir={folder}"]):
-        raise RuntimeError("The MNIST set did not train")
+    keys += ["data.validation_images=0", "data.test_images=0", f"output_dir={folder}"]
+    with torch.enable_grad():
+        if cli.main(["finetune", "mnist", *keys]):
+            raise RuntimeError("The MNIST set did not train")
     model = clip_disco.load(folder, device=DEVICE)
     test = held_out_images(store.read_manifest(folder), HeldOutData()).first(2 * images)
     pixels = to_unit_range(test.read(np.arange(len(test)), model.preprocess)).to(DEVICE)

@@ -1,16 +1,13 @@
 """Folders of images, one folder for each class, with or without split folders above them."""
 
 import logging
-import os
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from datasets import ClassLabel, Dataset, Features, Image, Value
-from PIL.Image import registered_extensions
 
-from clip_disco.data.images import IMAGE_FORMATS
+from clip_disco.data.walk import composed, files_below, images_below, is_image, is_visible, subfolders
 from clip_disco.errors import DiscoError
 
 log = logging.getLogger(__name__)
@@ -25,7 +22,6 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-IMAGE_SUFFIXES = {suffix for suffix, kind in registered_extensions().items() if kind in IMAGE_FORMATS}
 
 
 def sort_classes(names: Iterable[str]) -> list[str]:
@@ -57,19 +53,6 @@ def image_tables(found: Mapping[str, Mapping[str, list[str]]]) -> dict[str, Data
         table = Dataset.from_dict({"image": paths, "label": labels}, features)
         tables[split] = table.cast_column("image", Image(decode=False))
     return tables
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
-
-
-def composed(name: str) -> str:
-    """macOS stores accents apart from their letters; the same name must match on every system."""
-    return unicodedata.normalize("NFC", name)
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
@@ -112,23 +95,9 @@ def _holds_images(folder: Path) -> bool:
     return any(images_below(folder))
 
 
-def images_below(folder: Path) -> Iterator[str]:
-    return filter(is_image, files_below(folder))
-
-
-def files_below(folder: Path) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = filter(_is_visible, folders)
-        yield from (f"{parent}{os.sep}{name}" for name in names if _is_visible(name))
-
-
-def is_image(path: str) -> bool:
-    return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
-
-
 def _class_files(split: Path) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
-    unused = [str(path) for path in split.iterdir() if _is_visible(path.name) and is_image(path.name)]
+    unused = [str(path) for path in split.iterdir() if is_visible(path.name) and is_image(path.name)]
     for folder in subfolders(split):
         paths = sorted(files_below(folder), key=composed)
         unused += [path for path in paths if not is_image(path)]

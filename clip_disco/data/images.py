@@ -18,6 +18,8 @@ ROUNDING = 1e-6  # how far float arithmetic may push a pixel past a limit
 # Pillow also knows documents, video and arrays, and opens EPS by running Ghostscript.
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
 LONGEST_ASPECT = 50
+DRAFT_MARGIN = 3  # a photo is decoded at a half, a quarter or an eighth, while it stays this much larger than needed
+DRAFT_LEAST_SIDE = 224  # so that ordinary data sets are always decoded whole
 RESAMPLING = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 
 
@@ -90,6 +92,7 @@ def decode(
         ) as image:
             if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError(f"{image.width} x {image.height} is over {max_pixels:,} pixels")
+            image.draft(None, (DRAFT_MARGIN * max(*preprocess.size, DRAFT_LEAST_SIDE),) * 2)  # only JPEG heeds it
             return preprocess.to_uint8(image)
     except Image.DecompressionBombError as error:
         raise TooManyPixels(f"{problem}: {error}") from None

@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from datasets import Dataset
 
 from clip_disco.config.recipe import SourceSettings
-from clip_disco.data.folders import SPLIT_NAMES, composed, image_tables, images_below, subfolders
+from clip_disco.data.folders import SPLIT_NAMES, image_tables
 from clip_disco.data.label_rows import LabelRow, read_label_rows
+from clip_disco.data.walk import composed, images_below, subfolders
 from clip_disco.errors import DiscoError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from charset_normalizer import from_bytes
 
 from clip_disco.config.recipe import SourceSettings
-from clip_disco.data.folders import composed, is_image
+from clip_disco.data.walk import composed, is_image
 from clip_disco.errors import DiscoError
 
 MAX_BYTES = 2**30

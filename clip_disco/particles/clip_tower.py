@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from clip_disco.errors import DiscoError
@@ -104,11 +105,23 @@ class ClipTower(Tower):
         if not self.uses_silu:
             hidden = _optional(block.mlp, "ln", block.mlp.gelu(linear("c_fc", inputs)))
         elif route.adapts(index, "c_fc"):
-            hidden = linear("c_fc", inputs)
-            hidden = F.silu(hidden, inplace=not hidden.requires_grad)
+            before = linear("c_fc", inputs)
+            hidden = F.silu(before, inplace=not before.requires_grad)
+            if route.trains(index, "c_proj"):
+                with _recomputing(hidden, before):
+                    return tokens + block.ls_2(linear("c_proj", hidden))
         else:
             hidden = layers.c_fc.with_silu(inputs)
         return tokens + block.ls_2(linear("c_proj", hidden))
+
+
+def _recomputing(hidden: Tensor, before: Tensor) -> saved_tensors_hooks:
+    """SiLU keeps its input for the backward pass, so an adapter need not keep its output, the widest tensor, too."""
+    address, size, before = hidden.data_ptr(), hidden.numel(), before.detach()
+    return saved_tensors_hooks(
+        lambda saved: saved.shape if (saved.data_ptr(), saved.numel()) == (address, size) else saved.detach(),
+        lambda kept: kept if isinstance(kept, Tensor) else F.silu(before).view(kept),
+    )
 
 
 def _attend(attention: Any, layers: _Layers, index: int, tokens: Tensor, route: Route) -> Tensor:

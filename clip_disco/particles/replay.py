@@ -54,7 +54,8 @@ class Replays:
 
     def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
         graph, recorded = torch.cuda.CUDAGraph(), [tensor.to(self.device, copy=True) for tensor in inputs]
-        graph.register_generator_state(self.generator)
+        if torch.__version__ < "2.14":  # newer ones find it themselves
+            graph.register_generator_state(self.generator)
         with torch.cuda.graph(graph, self._pool, _streams(self.device)[0], capture_error_mode="thread_local"):
             return _Recording(graph, recorded, function(*recorded))
 

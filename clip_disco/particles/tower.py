@@ -31,6 +31,9 @@ class Route:
     def adapts(self, block: int, layer: str) -> bool:
         return layer in self.adapters.get(block, ())
 
+    def trains(self, block: int, layer: str) -> bool:
+        return self.adapts(block, layer) and self.adapters[block][layer].down.requires_grad
+
     def enter(self, tokens: Tensor, is_last: bool) -> Tensor:
         """The [1 or N, B, ...] tokens that enter a block, as the taps leave them."""
         if self.taps.every_stage:

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from clip_disco.config import use
-from clip_disco.data.folders import composed, files_below, is_image
 from clip_disco.data.images import decode
+from clip_disco.data.walk import composed, files_below, is_image
 from clip_disco.errors import DiscoError
 from clip_disco.files import spreadsheet_text
 from clip_disco.serving.classifier import Classifier
