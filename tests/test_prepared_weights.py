@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from clip_disco.config.recipe import CnnModel
 from clip_disco.particles.cnn import CnnParticles
 from clip_disco.particles.frozen import FrozenLinear
+from clip_disco.particles.networks import HalvingPool
 from clip_disco.particles.replay import padded, padded_size
 
 
@@ -94,6 +95,12 @@ def test_a_frozen_layer_equals_a_plain_one_up_to_second_derivatives():
 
     assert_close(derivatives(frozen.with_silu), derivatives(plain), rtol=1e-4, atol=1e-2)
     assert_close(frozen.with_silu(inputs.detach()), plain(inputs))
+
+
+@pytest.mark.parametrize("size", [(2, 2), (5, 8), (6, 7)])
+def test_the_pool_equals_torchs(size):
+    features = torch.randn(2, 3, *size)
+    assert torch.equal(HalvingPool()(features), F.max_pool2d(features, 2))
 
 
 def test_batches_pad_to_few_sizes_and_by_under_a_half():

@@ -21,12 +21,13 @@ from clip_disco.defences.routed import Routed
 from clip_disco.evaluation.harness import Contest, attack_batch
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.hardware import full_fp32
+from races.cnns import use_torchs_pools
 from races.timing import DEVICE, Line, Options, compared, now
 
-IMAGES, SLOW_PEERS_IMAGES, BATCH = 100, 10, 128
+IMAGES, SLOW_PEERS_IMAGES, BATCH = 64, 16, 128
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
 BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.5)}
-BUDGETS = [round(250 * 1.25**step) for step in range(18)]
+BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": [250 * 2**step for step in range(7)]}
 PEERS_ROUNDING = 1e-5
 
 Attacker = Callable[[Tensor, Tensor], Tensor]  # images and labels -> attacked images
@@ -55,6 +56,7 @@ class Plain(nn.Module):
         super().__init__()
         particles: Any = clip_disco.load(options.sets / "mnist_1", device=DEVICE).particles
         self.network = particles.networks[0].to(memory_format=torch.contiguous_format)
+        use_torchs_pools(self.network)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(2 * images.float() - 1)
@@ -119,14 +121,11 @@ def _to_equal_success(
         return lambda *batch: clip_disco.evaluate(victim, *batch, **settings).adversarial
 
     peers = _peers(plain, attack)
-    # ART's HopSkipJump takes one image at a time, so a few show its pace.
-    first = {
-        name: run(peer, SLOW_PEERS_IMAGES if (name, attack) == ("ART", "hopskipjump") else IMAGES)
-        for name, peer in peers.items()
-    }
+    # ART is by far the slowest, and a few images show its pace.
+    first = {name: run(peer, SLOW_PEERS_IMAGES if name == "ART" else IMAGES) for name, peer in peers.items()}
     fastest, slower = sorted(first, key=first.__getitem__)
-    wanted = run(peers[fastest])[1]
-    budgets = (queries for queries in BUDGETS if run(ours(model, queries))[1] >= wanted)
+    wanted = first[fastest][1] if fastest != "ART" else run(peers[fastest])[1]
+    budgets = (queries for queries in BUDGETS[attack] if run(ours(model, queries))[1] >= wanted)
     if (queries := next(budgets, None)) is None:
         raise RuntimeError(f"{attack} never broke as many images as {fastest}")
     sides = (ours(model, queries), ours(plain, queries), peers[fastest])

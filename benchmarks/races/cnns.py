@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import find_recipe
 from clip_disco.defences.disco import Disco
-from clip_disco.particles.cnn import CnnParticles
+from clip_disco.particles.cnn import CnnParticles, centred_pixels
+from clip_disco.particles.networks import HalvingPool
 from clip_disco.routing import SubsetRouter
 from clip_disco.training.objectives import particle_losses
 from clip_disco.training.svgd import apply_svgd
@@ -23,13 +24,21 @@ from races.timing import DEVICE, Line, Options, compared, race
 BATCH = 128
 
 
+def use_torchs_pools(networks: nn.Module) -> None:
+    for parent in list(networks.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, HalvingPool):
+                setattr(parent, name, nn.MaxPool2d(2))
+
+
 class Loop:
     def __init__(self, particles: CnnParticles, recipe: Recipe) -> None:
         self.particles, self.recipe = copy.deepcopy(particles), recipe
+        use_torchs_pools(self.particles)
         self.optimiser = torch.optim.AdamW(self.particles.parameters(), STILL, fused=True)
 
     def train_step(self, images: Tensor, labels: Tensor) -> float:
-        centred = (2 * images - 1).contiguous(memory_format=torch.channels_last)
+        centred = centred_pixels(images)
         with torch.autocast(DEVICE.type, torch.bfloat16):
             logits = torch.stack([network(centred) for network in self.particles.networks])
         loss = F.cross_entropy(logits.mean(0), labels) + particle_losses(logits, labels).mean()
@@ -40,12 +49,11 @@ class Loop:
         return loss.item()
 
     def answers(self, images: Tensor, members: Tensor) -> Tensor:
-        centred = (2 * images - 1).contiguous(memory_format=torch.channels_last)
         sums = images.new_zeros(len(images), len(self.particles.classes))
         with torch.autocast(DEVICE.type, torch.bfloat16):
             for index in members.unique().tolist():
                 rows = (members == index).any(0).nonzero().flatten().to(DEVICE, non_blocking=True)
-                sums.index_add_(0, rows, self.particles.networks[index](centred[rows]))
+                sums.index_add_(0, rows, self.particles.networks[index](centred_pixels(images[rows])))
         return sums / len(members)
 
 

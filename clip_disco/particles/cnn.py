@@ -42,15 +42,15 @@ class CnnParticles(Particles):
             groups = images[torch.from_numpy(rows).to(images.device, non_blocking=True)].unflatten(
                 0, (self.count, size)
             )
-            logits = replays("groups", lambda groups: self._run(_centred(groups).unbind()), groups)
+            logits = replays("groups", lambda groups: self._run(centred_pixels(groups).unbind()), groups)
         else:
             places[order] = np.arange(len(order))
-            logits = self._run(_centred(images[order % len(images)]).split(sizes.tolist()))
+            logits = self._run(centred_pixels(images[order % len(images)]).split(sizes.tolist()))
         return logits[torch.from_numpy(places).to(images.device, non_blocking=True)].unflatten(0, members.shape)
 
     def leading_logits(self, images: Tensor, count: int, taps: Taps) -> Tensor:
         def logits(images: Tensor) -> Tensor:
-            return self._run([_centred(images)] * count, taps).unflatten(0, (count, -1))
+            return self._run([centred_pixels(images)] * count, taps).unflatten(0, (count, -1))
 
         replays = self.replays(images, taps)
         return replays(count, logits, padded(images))[:, : len(images)] if replays else logits(images)
@@ -82,6 +82,8 @@ class CnnParticles(Particles):
         return self.state_dict()
 
 
-def _centred(images: Tensor) -> Tensor:
+def centred_pixels(images: Tensor) -> Tensor:
     """[..., C, H, W] pixels, from -1 to 1 and channels-last."""
-    return (2 * images.movedim(-3, -1)).sub_(1).contiguous().movedim(-1, -3)
+    moved = images.movedim(-3, -1)
+    # Through a flat tensor: one channel counts as contiguous in either layout, and would be convolved channels-first.
+    return (2 * moved.reshape(-1)).sub_(1).view(moved.shape).movedim(-1, -3)

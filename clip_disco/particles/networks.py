@@ -65,6 +65,16 @@ class ResidualBlock(nn.Module):
         return (self.body(features) + self.shortcut(features)).relu_()
 
 
+class HalvingPool(nn.Module):
+    """A 2 x 2 max pool. On a CPU, torch's own spends most of its time on indices that only gradients need."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if features.requires_grad or not features.is_cpu:
+            return nn.functional.max_pool2d(features, 2)
+        rows = torch.maximum(features[:, :, :-1:2], features[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+
+
 def build_network(model: CnnModel, classes: int) -> SmallNetwork:
     channels = 1 if model.greyscale else 3
     if model.backbone == "mnist-cnn":
@@ -80,7 +90,7 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1, padd
 def _stage(widths: list[int], padding: int = 1) -> list[nn.Module]:
     """Convolutions from each width to the next, then a pool."""
     *layers, relu = [layer for pair in pairwise(widths) for layer in _convolution(*pair, padding=padding)]
-    return [*layers, nn.MaxPool2d(2), relu]  # the two commute, and after the pool there is a quarter to do
+    return [*layers, HalvingPool(), relu]  # the two commute, and after the pool there is a quarter to do
 
 
 def _global_pool() -> list[nn.Module]:
