@@ -21,6 +21,7 @@ from clip_disco.cli import main
 from clip_disco.files import sole_writer
 from clip_disco.training import step
 from clip_disco.training.checkpoint import CHECKPOINT
+from clip_disco.training.step import Stepper
 
 # Steps of 7 among 36 images: a resumed run starts in the middle of an epoch.
 RUN = [
@@ -73,7 +74,7 @@ def test_a_run_cut_off_again_and_again_ends_as_an_unbroken_one(tmp_path, backbon
             "train.transfer.share=0.5",
         ]
     unbroken = finetune(tmp_path / "unbroken", *overrides)
-    for owner, name, calls in ((step, "apply_svgd", 3), (step, "apply_svgd", 6), (store, "save_set", 1)):
+    for owner, name, calls in ((Stepper, "__call__", 3), (Stepper, "__call__", 6), (store, "save_set", 1)):
         with monkeypatch.context() as patch:
             failing(patch, owner, name, calls, KeyboardInterrupt)
             assert main(command(tmp_path / "cut", *overrides)) == 130
@@ -110,8 +111,8 @@ def test_a_set_being_replaced_opens_at_every_moment(tmp_path, cnn_set, monkeypat
     ("owner", "name", "error", "message"),
     [
         (os, "fsync", OSError(errno.ENOSPC, "No space left on device"), f"{CHECKPOINT}: No space left"),
-        (step, "apply_svgd", MemoryError(), "Out of memory. Raise train.accumulation"),
-        (step, "apply_svgd", torch.OutOfMemoryError("CUDA out of memory."), "Out of memory"),
+        (Stepper, "__call__", MemoryError(), "Out of memory. Raise train.accumulation"),
+        (Stepper, "__call__", torch.OutOfMemoryError("CUDA out of memory."), "Out of memory"),
     ],
 )
 def test_a_failure_gets_one_message_and_keeps_the_last_good_state(

@@ -144,8 +144,8 @@ def test_trials_give_a_mean_and_a_spread_and_the_saved_images_score_as_reported(
 
 def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(tmp_path, clip_set, batches, capsys):
     plan = [
-        "attacks=[square-linf, rays]",
-        "epsilons=[0.3, 0.6]",
+        "attacks=[sparse-rs, rays]",  # on any device, these make three runs
+        "epsilons={l0: [3, 6], linf: [0.3, 0.6]}",
         "defences=disco",
         "batch_size=2",
         "images=5",

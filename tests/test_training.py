@@ -53,7 +53,7 @@ def test_the_backbone_and_a_frozen_head_never_change(tmp_path, clip_run, clip_se
     monkeypatch.setattr(store, "save_set", lambda *arguments: (trained.append(arguments[1]), save_set(*arguments)))
     finetune(tmp_path, *clip_run, "train.precision=bf16")
     fresh = load_backbone(store.read_manifest(tmp_path).recipe.model).tower
-    assert_close(trained[0].tower.state_dict(), fresh.state_dict(), atol=0, rtol=0)
+    assert_close(trained[0].tower.state_dict(), fresh.state_dict(), check_device=False, atol=0, rtol=0)
     assert torch.equal(weights(tmp_path)["head.weight"], weights(clip_set)["head.weight"])
 
 
@@ -138,7 +138,7 @@ def test_the_best_step_on_validation_is_saved(tmp_path, clip_run, monkeypatch):
     monkeypatch.setattr(measure.HeldOut, "score", second_is_best)
     finetune(tmp_path, *clip_run, "train.epochs=3")
     assert len(states) == 3 and events(tmp_path, "saved")[0]["step"] == 6
-    assert_close(weights(tmp_path), states[1], check_dtype=False, atol=1e-6, rtol=1e-3)
+    assert_close(weights(tmp_path), states[1], check_device=False, check_dtype=False, atol=1e-6, rtol=1e-3)
 
 
 def test_classes_too_small_to_hold_out_keep_the_last_weights_and_say_so(tmp_path, capsys):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 EAGER_RUNS = 2  # they warm cuDNN up, and spare work that is seldom repeated its recording
 STREAMS = 8
+_ONE_THREAD = threading.RLock()  # all recordings use the same streams
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,20 @@ class Replays:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.generator = device, torch.Generator(device)
-        self._runs: Counter[Hashable] = Counter()
+        self._thread = threading.local()  # each has its own cuDNN and cuBLAS handles, which a recording cannot create
         self._recordings: dict[Hashable, _Recording] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        # The graphs share their memory, so callers take turns: threads by the lock, and their streams by the event.
-        self._lock, self._finished = threading.Lock(), torch.cuda.Event()
+        self._finished = torch.cuda.Event()  # the graphs share their memory, so callers' streams take turns
 
     def __call__(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor, seed: int = 0) -> Tensor:
         key = (key, torch.is_inference_mode_enabled(), *((tensor.shape, tensor.dtype) for tensor in inputs))
-        with self._lock, torch.cuda.device(self.device):
+        with _ONE_THREAD, torch.cuda.device(self.device):
             self.generator.manual_seed(seed)
-            self._runs[key] += 1
-            if self._runs[key] <= EAGER_RUNS:
-                return function(*(tensor.to(self.device) for tensor in inputs))
             if key not in self._recordings:
+                runs = vars(self._thread).setdefault("runs", Counter())
+                runs[key] += 1
+                if runs[key] <= EAGER_RUNS:
+                    return function(*(tensor.to(self.device) for tensor in inputs))
                 self._recordings[key] = self._record(function, inputs)
             recording = self._recordings[key]
             self._finished.wait()

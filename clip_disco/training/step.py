@@ -44,6 +44,19 @@ class Stepper:
         return self._update(step, *(tensor.to(self.accelerator.device) for tensor in inputs)).item()
 
     def _update(self, step: int, rate: Tensor, sampled: Tensor, *batch: Tensor) -> Tensor:
+        loss = self._backward(step, sampled, *batch)
+        if step == 1:
+            self._check_all_in_graph()
+        if self.settings.objective in ("svgd+", "svgd"):
+            apply_svgd(self.particles, self.settings.svgd, self.schedule.steps)
+        for group in self.optimiser.param_groups:
+            # The fused step is the same either way, but torch complains unless this says what is happening.
+            group["lr"], group["capturable"] = rate, rate.is_cuda and torch.cuda.is_current_stream_capturing()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return self.accelerator.reduce(loss, "mean")
+
+    def _backward(self, step: int, sampled: Tensor, *batch: Tensor) -> Tensor:
         accelerator, schedule = self.accelerator, self.schedule
         total = torch.zeros((), device=accelerator.device)
         for part, images, labels, noise in zip(self.parts, batch[::3], batch[1::3], batch[2::3], strict=True):
@@ -54,16 +67,7 @@ class Stepper:
                 loss = self.loss(images, labels, sampled, draws) * accelerator.num_processes
                 accelerator.backward(loss)
             total += loss.detach()
-        if step == 1:
-            self._check_all_in_graph()
-        if self.settings.objective in ("svgd+", "svgd"):
-            apply_svgd(self.particles, self.settings.svgd, schedule.steps)
-        for group in self.optimiser.param_groups:
-            # The fused step is the same either way, but torch complains unless this says what is happening.
-            group["lr"], group["capturable"] = rate, rate.is_cuda and torch.cuda.is_current_stream_capturing()
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        return accelerator.reduce(total, "mean")
+        return total
 
     def _optimiser(self) -> torch.optim.Optimizer:
         trained = [weight for weight in self.particles.parameters() if weight.requires_grad]
