@@ -4,9 +4,9 @@ import ctypes
 import logging
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Literal
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, cast
 
 import joblib
 import torch
@@ -52,21 +52,34 @@ def share_cores(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
-@contextmanager
-def full_fp32(device: torch.device) -> Iterator[None]:
+class _FullFp32:
+    """The setting is the whole process's, so it comes back only when the last thread has left."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._cudnn = threading.Lock(), 0, cast(Any, torch.backends.cudnn)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                # torch has two interfaces to this setting, and refuses to read the older one while they disagree.
+                self._before = self._cudnn.conv.fp32_precision, self._cudnn.rnn.fp32_precision
+                self._cudnn.allow_tf32 = False
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._cudnn.allow_tf32 = self._before[0] == "tf32"
+                self._cudnn.conv.fp32_precision, self._cudnn.rnn.fp32_precision = self._before
+
+
+_FULL_FP32 = _FullFp32()
+
+
+def full_fp32(device: torch.device) -> AbstractContextManager:
     """cuDNN rounds fp32 convolutions to 10 bits by default, which is noise to an attack."""
-    if device.type != "cuda":
-        yield
-        return
-    cudnn: Any = torch.backends.cudnn
-    # torch has two interfaces to this setting, and refuses to read the older one while they disagree.
-    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32 = before[0] == "tf32"
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+    return _FULL_FP32 if device.type == "cuda" else nullcontext()
 
 
 def keep_freed_memory() -> None:

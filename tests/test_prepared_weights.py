@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from clip_disco.config.recipe import CnnModel
+from clip_disco.hardware import full_fp32
 from clip_disco.particles.cnn import CnnParticles
 from clip_disco.particles.frozen import FrozenLinear
 from clip_disco.particles.networks import HalvingPool
@@ -101,6 +102,15 @@ def test_a_frozen_layer_equals_a_plain_one_up_to_second_derivatives():
 def test_the_pool_equals_torchs(size):
     features = torch.randn(2, 3, *size)
     assert torch.equal(HalvingPool()(features), F.max_pool2d(features, 2))
+
+
+def test_cudnns_rounding_stays_off_until_the_last_of_overlapping_passes_ends():
+    first, second = full_fp32(torch.device("cuda")), full_fp32(torch.device("cuda"))
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_batches_pad_to_few_sizes_and_by_under_a_half():

@@ -26,8 +26,8 @@ from races.timing import DEVICE, Line, Options, compared, now
 
 IMAGES, SLOW_PEERS_IMAGES, BATCH = 64, 16, 128
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
-BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.5)}
-BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": [250 * 2**step for step in range(7)]}
+BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.0)}
+BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": range(250, 5000, 250)}
 PEERS_ROUNDING = 1e-5
 
 Attacker = Callable[[Tensor, Tensor], Tensor]  # images and labels -> attacked images
@@ -77,10 +77,12 @@ def _peers(plain: nn.Module, attack: AttackName) -> dict[str, Attacker]:
         return lambda images, labels: images.new_tensor(generator.generate(images.cpu().numpy(), labels.cpu().numpy()))
 
     def through_foolbox(images: Tensor, labels: Tensor) -> Tensor:
-        others = (labels[:, None] != labels).byte().argmax(1)  # its own search for a start can fail a whole batch
+        # It does best from noise, but its own search fails the whole batch if all noise has one image's class.
+        starts = torch.cat([torch.rand_like(images), images])
+        first_wrong = (labels[:, None] != plain(starts).argmax(1)).byte().argmax(1)
         generator = foolbox.attacks.HopSkipJumpAttack(steps=HOPSKIPJUMP_STEPS)
         return generator.run(
-            foolbox.PyTorchModel(plain, (0, 1), DEVICE), images, labels, starting_points=images[others]
+            foolbox.PyTorchModel(plain, (0, 1), DEVICE), images, labels, starting_points=starts[first_wrong]
         )
 
     if attack == "hopskipjump":
