@@ -24,7 +24,7 @@ from clip_disco.hardware import full_fp32
 from races.cnns import use_torchs_pools
 from races.timing import DEVICE, Line, Options, compared, now
 
-IMAGES, SLOW_PEERS_IMAGES, BATCH = 64, 16, 128
+IMAGES, TRIAL_IMAGES, BATCH = 64, 16, 128
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
 BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.0)}
 BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": range(250, 5000, 250)}
@@ -77,13 +77,15 @@ def _peers(plain: nn.Module, attack: AttackName) -> dict[str, Attacker]:
         return lambda images, labels: images.new_tensor(generator.generate(images.cpu().numpy(), labels.cpu().numpy()))
 
     def through_foolbox(images: Tensor, labels: Tensor) -> Tensor:
-        # It does best from noise, but its own search fails the whole batch if all noise has one image's class.
+        """One image at a time: it scales its steps by a norm over the whole batch, and so is far weaker in one."""
+        # Its own search for a start fails where all noise has the image's class.
         starts = torch.cat([torch.rand_like(images), images])
-        first_wrong = (labels[:, None] != plain(starts).argmax(1)).byte().argmax(1)
-        generator = foolbox.attacks.HopSkipJumpAttack(steps=HOPSKIPJUMP_STEPS)
-        return generator.run(
-            foolbox.PyTorchModel(plain, (0, 1), DEVICE), images, labels, starting_points=starts[first_wrong]
+        starts = starts[(labels[:, None] != plain(starts).argmax(1)).byte().argmax(1)]
+        run = partial(
+            foolbox.attacks.HopSkipJumpAttack(steps=HOPSKIPJUMP_STEPS).run, foolbox.PyTorchModel(plain, (0, 1), DEVICE)
         )
+        singly = zip(images.split(1), labels.split(1), starts.split(1), strict=True)
+        return torch.cat([run(image, label, starting_points=start) for image, label, start in singly])
 
     if attack == "hopskipjump":
         art = HopSkipJump(classifier, batch_size=1000, max_iter=HOPSKIPJUMP_STEPS, verbose=False)
@@ -103,7 +105,7 @@ def against_libraries(options: Options) -> Iterator[Line]:
     with full_fp32(DEVICE):
         torch.testing.assert_close(model(images), plain(images), atol=1e-3, rtol=1e-3)
         for attack in BALLS:
-            yield _to_equal_success(attack, model, plain, images, labels, min(options.rounds, 3))
+            yield _to_equal_success(attack, model, plain, images, labels, options.rounds)
 
 
 def _to_equal_success(
@@ -123,10 +125,9 @@ def _to_equal_success(
         return lambda *batch: clip_disco.evaluate(victim, *batch, **settings).adversarial
 
     peers = _peers(plain, attack)
-    # ART is by far the slowest, and a few images show its pace.
-    first = {name: run(peer, SLOW_PEERS_IMAGES if name == "ART" else IMAGES) for name, peer in peers.items()}
+    first = {name: run(peer, TRIAL_IMAGES) for name, peer in peers.items()}
     fastest, slower = sorted(first, key=first.__getitem__)
-    wanted = first[fastest][1] if fastest != "ART" else run(peers[fastest])[1]
+    wanted = run(peers[fastest])[1]
     budgets = (queries for queries in BUDGETS[attack] if run(ours(model, queries))[1] >= wanted)
     if (queries := next(budgets, None)) is None:
         raise RuntimeError(f"{attack} never broke as many images as {fastest}")
