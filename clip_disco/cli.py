@@ -187,7 +187,7 @@ def _predict(options: argparse.Namespace) -> None:
 def _serve(options: argparse.Namespace) -> None:
     settings = read_settings(Serving, None, options.overrides)
     if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
-        raise DiscoError("serve needs its extra: pip install 'clip-disco[serve]'")
+        raise DiscoError("serve needs its extra. In the clone of clip_disco, run: pip install '.[serve]'")
     _start_torch()
     from clip_disco.serving.server import serve
 
