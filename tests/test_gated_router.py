@@ -70,6 +70,13 @@ def test_the_spread_is_calibrated_and_the_particles_are_those_of_the_papers_rout
     assert_close(as_subset(images), clip_disco.load(gated_set).particle_logits(images).mean(0))
 
 
+def test_a_drop_that_leaves_no_room_for_a_spread_is_reported(tmp_path, backbone, colours, monkeypatch, caplog):
+    monkeypatch.setattr("clip_disco.training.spread.accuracy_drop", lambda *margins: 0.03)
+    folder = finetune(tmp_path, *clip_overrides(backbone, colours), "router.policy=gated", "train.max_steps=2")
+    assert store.read_manifest(folder).recipe.router.spread == 0
+    assert "no room for a spread" in caplog.text
+
+
 def test_a_set_without_a_spread_says_so_and_cnns_are_refused(clip_set, cnn_set, colours, caplog, capsys):
     clip_disco.load(clip_set, router={"policy": "gated"})
     assert "no calibrated router.spread" in caplog.text

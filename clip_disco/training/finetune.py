@@ -157,6 +157,11 @@ def _with_spread(recipe: Recipe, validation: HeldOut, precision: Precision, reco
     found = calibrate_spread(validation, recipe, precision)
     record({"event": "calibrated", "spread": found.level, "drop": found.drop})
     log.info("router.spread is %.3g, for %.2f points of validation accuracy", found.level, 100 * found.drop)
+    if not found.level:
+        log.warning(
+            "router.clean_drop left no room for a spread, which weakens the defence: these adapters lose accuracy "
+            "when blended in one pass. Raise it for more noise, or use router.policy=subset for more accuracy."
+        )
     return recipe.model_copy(update={"router": recipe.router.model_copy(update={"spread": found.level})})
 
 
