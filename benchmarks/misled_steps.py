@@ -74,10 +74,9 @@ def main() -> None:
         images = model.checked(to_unit_range(test.read(np.arange(len(test)), model.preprocess)))
         labels = torch.tensor(test.labels, device=images.device).long()
         start, after = step_logits(model, images, options.radius, options.side, options.steps)
-        spread = margin(start, labels).std(0).mean() / margin(start, labels).mean()
         shares = [misled_share(model, size, images, labels, start, after) for size in options.sizes]
-        rows.append([folder.name, f"{divergence_from_ensemble(start).mean():.4f}", f"{spread:.3f}", *shares])
-    header = ["Set", "JS", "Margins' spread", *(f"Size {size}" for size in options.sizes)]
+        rows.append([folder.name, f"{divergence_from_ensemble(start).mean():.4f}", *shares])
+    header = ["Set", "JS", *(f"Size {size}" for size in options.sizes)]
     print_table(f"Misled steps on {options.images} test images (95% interval)", header, rows)
 
 
