@@ -160,7 +160,8 @@ def _with_spread(recipe: Recipe, validation: HeldOut, precision: Precision, reco
     if not found.level:
         log.warning(
             "router.clean_drop left no room for a spread, which weakens the defence: these adapters lose accuracy "
-            "when blended in one pass. Raise it for more noise, or use router.policy=subset for more accuracy."
+            "when blended in one pass. Raise it for more noise. router.policy=subset keeps the accuracy, but can be "
+            "far easier to attack."
         )
     return recipe.model_copy(update={"router": recipe.router.model_copy(update={"spread": found.level})})
 
