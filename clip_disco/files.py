@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from clip_disco.errors import DiscoError
+from clip_disco.terminal import printable
 
 
 def write_atomically(contents: dict[Path, bytes], before_replacing: Callable[[], object] = lambda: None) -> None:
@@ -87,5 +88,7 @@ def read_tensors(path: Path, *names: str) -> dict[str, Tensor]:
 
 
 def spreadsheet_text(value: Any) -> Any:
-    """For a CSV cell: a spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    """For a CSV cell: a spreadsheet would run text that starts like a formula, or that starts a row of its own."""
+    if not isinstance(value, str):
+        return value
+    return ("'" if value.lstrip().startswith(tuple("=+-@")) else "") + printable(value)

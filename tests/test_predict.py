@@ -56,3 +56,12 @@ def test_odd_names_stay_text_and_a_bad_file_costs_only_its_own_row(tmp_path, col
     assert "=[bold]é" in predict(capsys, folder, "seed=1.JPEG").out
     assert "no such file" in refusal(capsys, "predict", folder, "missing.png")
     assert "has no images" in refusal(capsys, "predict", folder, folder)
+
+
+def test_a_files_name_reaches_neither_the_terminal_nor_a_spreadsheet_as_a_command(tmp_path, cnn_set, colours, capsys):
+    for name in ("a\r=1+1.png", "b\x1b[2J.png", "caf\udce9.png"):
+        shutil.copy(colours / "val" / "red" / "0.png", tmp_path / name)
+    for kind in ("table", "csv"):
+        printed = predict(capsys, cnn_set, tmp_path, f"format={kind}").out
+        assert all(name in printed for name in (r"a\r=1+1.png", r"b\x1b[2J.png", r"caf\xe9.png"))
+        assert printed.replace("\n", "").isprintable()
