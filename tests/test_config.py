@@ -94,3 +94,11 @@ def test_a_bad_recipe_is_refused_before_torch_is_imported():
         f"print(main(['finetune', {str(RECIPE)!r}, 'train.lr=x']), 'torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "2 False\n"
+
+
+def test_a_whole_number_may_have_an_exponent_but_no_mark_between_thousands():
+    plan = read_settings(Plan, None, ["queries=1e4", "images=2.0", "minutes=1.500"])
+    assert (plan.queries, plan.images, plan.minutes) == (10_000, 2, 1.5)
+    for text in ("10.000", "10,000"):
+        with pytest.raises(DiscoError, match=r"^queries: .*write 10000"):
+            read_settings(Plan, None, [f"queries={text}"])

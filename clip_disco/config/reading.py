@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from clip_disco.errors import DiscoError
 
 MAX_FILE_BYTES = 8 * 2**20  # room for a description of each of 21,000 classes
 NULL = re.compile(r"^(null|Null|NULL|~)$")  # not an empty value: that is more often one left out
+GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")  # 10.000 is ten thousand in much of the world
+EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d{1,2}")
 
 
 def as_list(value: Any) -> Any:
@@ -38,6 +41,37 @@ Radius = Annotated[float, Field(gt=0), BeforeValidator(_parse_fraction)]
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_whole_numbers(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        whole = {key for key, field in cls.model_fields.items() if _scalar_types(field.annotation) == {int}}
+        return {key: _whole_number(key, value) if key in whole else value for key, value in values.items()}
+
+
+def _scalar_types(annotation: Any) -> set[type]:
+    if annotation in (int, float, str):
+        return {annotation}
+    return set().union(*map(_scalar_types, get_args(annotation)))
+
+
+class _BadValue(ValueError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _whole_number(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_whole_number(key, item) for item in value]
+    if isinstance(value, str) and GROUPED.fullmatch(value.strip()):
+        digits = re.sub(r"\D", "", value)
+        raise _BadValue(key, f"the mark in {value} could divide thousands or decimals: write {digits} if you mean that")
+    if isinstance(value, str) and EXPONENT.fullmatch(value) and Decimal(value) == int(Decimal(value)):
+        return int(Decimal(value))
+    return value
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -77,7 +111,9 @@ def validate(kind: type[SettingsT], values: Any) -> SettingsT:
 
 def _describe(problem: Any) -> str:
     # Parts in angle brackets are the tags of a union's members, which users never type.
-    key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))
+    error = problem.get("ctx", {}).get("error")
+    place = (*problem["loc"], error.key) if isinstance(error, _BadValue) else problem["loc"]
+    key = ".".join(str(part) for part in place if not str(part).startswith("<"))
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key"
     if problem["type"] == "missing":
