@@ -42,8 +42,12 @@ class StepLoss(nn.Module):
         super().__init__()
         self.particles, self.settings, self.precision = particles, recipe.train, precision
         self.objective = Objective(particles, recipe.train, precision)
-        size = min(recipe.router.size, particles.count)
-        self.router = GatedRouter(particles.count, size, recipe.train.routed.spread if particles.count > 1 else 0.0)
+        router, spread = recipe.router, recipe.train.routed.spread
+        self.router = (
+            GatedRouter(particles.count, router.size, spread, router.replacement)
+            if particles.count > 1
+            else GatedRouter(1, 1, 0.0)
+        )
         # The first images of each batch stay clean, and the rest are attacked.
         self.clean_images = max(1, round((1 - recipe.train.transfer.share) * recipe.train.batch_size))
 
