@@ -6,6 +6,7 @@ import os
 import platform
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, Literal, cast
 
 import joblib
@@ -16,6 +17,8 @@ from clip_disco.config.recipe import Precision
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+# The other processes wait while the first downloads, which for ImageNet takes hours. NCCL's own limit is 10 minutes.
+LONGEST_WAIT = timedelta(hours=48)
 
 
 def default_device() -> torch.device:

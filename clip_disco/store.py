@@ -16,17 +16,18 @@ from torch import Tensor
 from clip_disco.config.reading import Settings, validate
 from clip_disco.config.recipe import AdapterModel, CnnModel, Recipe
 from clip_disco.data.images import Preprocess
+from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
 from clip_disco.particles.base import Particles
 from clip_disco.particles.cnn import CnnParticles
 from clip_disco.particles.identity import BackboneIdentity
 
-FORMAT_VERSION = 2  # version 1 lacks the gated router's keys, whose defaults describe its sets
+FORMAT_VERSION = 3  # earlier versions only lack keys, whose defaults describe their sets
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
 # Two files cannot be replaced in one step. Until the new manifest is in place, the old one finds its weights here.
 OLD_WEIGHTS = "particles.old.safetensors"
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
 class Manifest(Settings):
@@ -37,6 +38,7 @@ class Manifest(Settings):
     backbone: BackboneIdentity | None
     data_digest: str
     weights_sha256: str
+    seen: SeenImages | None = None  # without it, the images were divided by their order, as in versions 1 and 2
 
 
 def stored_state(particles: Particles, recipe: Recipe) -> dict[str, Tensor]:
@@ -49,7 +51,9 @@ def stored_state(particles: Particles, recipe: Recipe) -> dict[str, Tensor]:
     }
 
 
-def save_set(folder: Path, particles: Particles, recipe: Recipe, data_digest: str) -> None:
+def save_set(
+    folder: Path, particles: Particles, recipe: Recipe, data_digest: str, seen: SeenImages | None = None
+) -> None:
     state = stored_state(particles, recipe)
     if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise DiscoError(f"Training diverged: {broken[0]} is not finite. Nothing was saved; lower train.lr.")
@@ -61,6 +65,7 @@ def save_set(folder: Path, particles: Particles, recipe: Recipe, data_digest: st
         backbone=getattr(particles, "identity", None),
         data_digest=data_digest,
         weights_sha256=hashlib.sha256(weights).hexdigest(),
+        seen=seen,
     )
 
     def keep_old_weights() -> None:
@@ -78,8 +83,11 @@ def locate(location: str | Path) -> Path:
     # A slip such as runs/dmeo must not fetch a stranger's set.
     if isinstance(location, Path) or not HUB_NAME.fullmatch(location) or Path(folder.parts[0]).exists():
         return folder
+    name, _, revision = location.partition("@")
     try:
-        return Path(huggingface_hub.snapshot_download(location, allow_patterns=[MANIFEST, WEIGHTS]))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=[MANIFEST, WEIGHTS])
+        )
     except Exception as error:  # the Hub client passes on the errors of its HTTP library
         raise DiscoError(f"{location} is not a folder, and did not load from the Hugging Face Hub: {error}") from None
 
@@ -125,6 +133,7 @@ def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = No
     with torch.random.fork_rng(devices=[]):  # loading leaves the host program's random stream alone
         if isinstance(model, CnnModel):
             particles: Particles = CnnParticles(model, manifest.classes)
+            particles.preprocess = manifest.preprocess
         else:
             particles = empty_adapters(manifest, state, pretrained)
     shapes = {name: tensor.shape for name, tensor in particles.own_state().items()}
@@ -138,7 +147,7 @@ def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str
     """On the manifest's backbone, with a head of the shape of the one in `state`."""
     # open_clip takes seconds to import, and sets of CNNs do without it.
     from clip_disco.particles.adapters import AdapterParticles
-    from clip_disco.particles.backbone import LOCAL, load_backbone
+    from clip_disco.particles.backbone import LOCAL, load_backbone, with_absolute_paths
     from clip_disco.particles.head import Head
 
     model = manifest.recipe.model
@@ -152,7 +161,7 @@ def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str
             {"backbone": LOCAL + pretrained} if Path(pretrained).is_dir() else {"pretrained": pretrained}
         )
         model = model.model_copy(update=moved)
-    backbone = load_backbone(model)
+    backbone = load_backbone(with_absolute_paths(model))  # an export's start with ~
     manifest.backbone.check_same(backbone.identity)
     # Weights from a bare file come without their tag's preprocessing, so the recorded one stands.
     backbone = replace(backbone, preprocess=manifest.preprocess, identity=manifest.backbone)

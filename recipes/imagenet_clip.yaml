@@ -1,6 +1,6 @@
 # Five rank-4 adapters on every MLP layer of OpenAI's ViT-B/32.
 #
-# ImageNet-1k on the Hub is gated, and about 160 GB. Accept its terms at
+# ImageNet-1k on the Hub is gated, and needs about 320 GB of disk. Accept its terms at
 # https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
 #
 #   accelerate launch scripts/finetune.py recipes/imagenet_clip.yaml
@@ -24,7 +24,7 @@ model:
     last_blocks: null           # all 12
   head:
     templates: ["a photo of a {}."]
-    trainable: false            # true where the class names mean nothing
+    trainable: null             # by itself true where the class names mean nothing
 
 train:
   objective: svgd+

@@ -1,7 +1,7 @@
 # imagenet_clip.yaml, also trained on images transferred from the public backbone. Without that, an opponent
 # who attacks plain OpenCLIP fools the set with no query at all. docs/threat-model.md says what it does not stop.
 #
-# ImageNet-1k on the Hub is gated, and about 160 GB. Accept its terms at
+# ImageNet-1k on the Hub is gated, and needs about 320 GB of disk. Accept its terms at
 # https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
 #
 #   accelerate launch scripts/finetune.py recipes/imagenet_clip_hardened.yaml

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,8 +27,8 @@ def inspect(set_dir, folder, *overrides):
 @pytest.fixture
 def unsplit(tmp_path):
     """A set trained on class folders with no splits, and those folders."""
-    data = write_colour_folders(tmp_path / "data", {"": 10})
-    return finetune(tmp_path / "set", *cnn_overrides(data), "train.epochs=12"), data
+    data = write_colour_folders(tmp_path / "data", {"": 16})
+    return finetune(tmp_path / "set", *cnn_overrides(data), "train.epochs=12", "data.test_share=0.25"), data
 
 
 def test_the_attack_script_follows_a_plan_file(tmp_path, clip_set):
@@ -75,10 +76,16 @@ def test_moved_data_is_asked_for_and_gives_the_same_test_images(tmp_path, unspli
 
 
 def test_training_images_are_never_attacked_as_test_images(unsplit, capsys):
-    folder, data = unsplit
+    folder, _ = unsplit
+    manifest = store.read_manifest(folder)
+    validation, test, everything = (
+        set(held_out_images(manifest, HeldOutData(split=split)).paths()) for split in ("validation", "test", "all")
+    )
+    assert everything == validation | test and len(test) == events(folder, "test")[0]["images"]
+    for path in everything:
+        Path(path).unlink()
     assert "own training images" in refusal(capsys, "attack", folder, "data.split=all")
-    (data / "red" / "0.png").rename(data / "red" / "z.png")
-    assert "cannot be told from its training images" in refusal(capsys, "attack", folder)
+    assert "has no test images" in refusal(capsys, "attack", folder)
 
 
 def test_a_baseline_set_stands_in_for_particle_0(tmp_path, cnn_set, colours, capsys):
@@ -114,8 +121,9 @@ def test_inspect_agrees_with_the_particles_logits(tmp_path, colours):
     assert [row["mean"] for row in found["particle_accuracy"]] == pytest.approx(each) and each.min() < 1
     subsets = [row["accuracy"]["mean"] for row in found["subset_accuracy"]]
     assert subsets[0] == pytest.approx(each.mean()) and subsets[-1] == found["ensemble_accuracy"]["mean"]
-    assert np.mean([row["accuracy"] for row in found["class_accuracy"]]) == pytest.approx(subsets[1])
-    assert [sum(count for label, _, count in found["confusion"] if label == row) for row in range(3)] == [4, 4, 4]
+    sizes = np.bincount(test.labels).tolist()
+    assert np.average([row["accuracy"] for row in found["class_accuracy"]], weights=sizes) == pytest.approx(subsets[1])
+    assert [sum(count for label, _, count in found["confusion"] if label == row) for row in range(3)] == sizes
     chances, together = logits.double().softmax(-1), logits.double().mean(0).softmax(-1)
     assert found["js_pairwise"][1][2] == pytest.approx((jensenshannon(*chances[1:3], axis=1) ** 2).mean(), rel=0.01)
     assert found["js_from_ensemble"][0] == pytest.approx(

@@ -12,14 +12,16 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from clip_disco import DiscoError
-from clip_disco.config.recipe import AugmentSettings, SourceSettings
+from clip_disco.config.recipe import AugmentSettings, DataSettings, Recipe, SourceSettings
 from clip_disco.data import batches
 from clip_disco.data.augment import augment
 from clip_disco.data.batches import Batches
 from clip_disco.data.class_names import class_words
 from clip_disco.data.images import Preprocess, decode
-from clip_disco.data.roles import assign_roles
 from clip_disco.data.sources import open_source
+from clip_disco.data.splits import divide
+from clip_disco.training.earlier_sets import divide_by_order
+from clip_disco.training.start import with_head
 
 SMALL = Preprocess(size=(8, 8))
 CPU = torch.device("cpu")
@@ -55,18 +57,18 @@ def files(images):
         ({"train": 4}, (12, 0, 0)),
     ],
 )
-def test_every_image_has_one_role_wherever_the_folder_lies(tmp_path, sizes, expected):
-    roles = assign_roles(source(write_colour_folders(tmp_path / "a", sizes)))
+def test_an_earlier_sets_images_have_one_role_each_wherever_the_folder_lies(tmp_path, sizes, expected):
+    roles = divide_by_order(source(write_colour_folders(tmp_path / "a", sizes)))
     found = [files(images) for images in (roles.train, roles.validation, roles.test)]
     assert tuple(map(len, found)) == expected and len(set.union(*found)) == sum(expected)
     assert np.ptp(np.bincount(roles.test.labels, minlength=3)) <= 1
-    moved = assign_roles(source(shutil.move(tmp_path / "a", tmp_path / "b")))
+    moved = divide_by_order(source(shutil.move(tmp_path / "a", tmp_path / "b")))
     assert moved.test.rows.tolist() == roles.test.rows.tolist()
 
 
-def test_the_dividing_rule_never_changes(tmp_path):
+def test_the_dividing_rule_of_earlier_sets_never_changes(tmp_path):
     # Saved sets rely on it to find their test images.
-    assert assign_roles(source(write_colour_folders(tmp_path, {"": 10}))).test.rows.tolist() == [2, 28, 13]
+    assert divide_by_order(source(write_colour_folders(tmp_path, {"": 10}))).test.rows.tolist() == [2, 28, 13]
 
 
 def test_splits_share_one_class_list_in_numeric_order(tmp_path):
@@ -80,11 +82,11 @@ def test_classes_may_have_the_names_of_splits(tmp_path):
 
 def test_clutter_is_passed_over_and_accents_match(tmp_path, caplog):
     decomposed = unicodedata.normalize("NFD", "café")
-    put_images(tmp_path, "train/café/a.png", "train/tea/a.png", f"val/{decomposed}/a.png", "train/tea/b.heic")
+    put_images(tmp_path, "train/café/a.png", "train/tea/a.png", f"val/{decomposed}/a.png", "train/tea/b.psd")
     put_images(tmp_path, "__MACOSX/train/tea/a.png", "train/tea/._a.png", "train/.ipynb_checkpoints/a.png")
     found = source(tmp_path)
     assert found.classes == ["café", "tea"] and len(found.splits["train"]) == 2
-    assert "b.heic" in caplog.text
+    assert "b.psd" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_clutter_is_passed_over_and_accents_match(tmp_path, caplog):
     [
         (["a.png"], "no images in class folders"),
         (["train/a.png", "test/a.png"], "has no class folders"),
-        (["seg_train/x/a.png", "seg_test/x/a.png"], "look like splits"),
+        (["seg_train/a.png", "seg_test/a.png"], "folders are splits"),
         (["train/steam/a.png", "bus/a.png"], "looks like a split"),
         (["train/cat/a.png", "val/Cat/a.png"], "'cat' is spelled 'Cat'"),
         (["train/x/a.png", "val/x/a.png", "valid/x/a.png"], "both name the validation split"),
@@ -119,18 +121,20 @@ def test_imagenet_as_the_hub_has_it(monkeypatch):
     names = ImageNetInfo().label_descriptions()
     names[517] = "crane2"
     splits = {"train": [0, 1], "validation": [0, 0, 1, 1], "test": [-1, -1]}
+    asked = []
     hub = {
         split: table(labels).cast_column("label", datasets.ClassLabel(names=names)) for split, labels in splits.items()
     }
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: hub)
-    found = source("ILSVRC/imagenet-1k")
-    roles = assign_roles(found)
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, revision: asked.append(revision) or hub)
+    found = source("ILSVRC/imagenet-1k", revision="4603483")
+    roles = divide(found, DataSettings(source="ILSVRC/imagenet-1k"))
     assert found.classes[0] == "n01440764"
-    assert sorted(roles.validation.labels) == sorted(roles.test.labels) == [0, 1]
+    assert sorted([*roles.validation.labels, *roles.test.labels]) == [0, 0, 1, 1] and len(roles.test)
+    assert asked == ["4603483"]
 
 
 def test_a_gated_data_set_explains_its_terms(monkeypatch):
-    def gated(name, subset):
+    def gated(name, subset, revision):
         raise datasets.exceptions.DatasetNotFoundError("is a gated dataset")
 
     monkeypatch.setattr(datasets, "load_dataset", gated)
@@ -234,3 +238,46 @@ def test_a_large_photo_gives_nearly_the_pixels_of_a_whole_decoding(tmp_path, ori
     with Image.open(path) as photo:
         difference = decode({"bytes": None, "path": str(path)}, preprocess).float() - preprocess.to_uint8(photo)
     assert difference.abs().mean() < 0.5 and difference.abs().max() <= 4
+
+
+def test_sixteen_bits_keep_their_range_and_twelve_are_asked_about():
+    levels = np.tile(np.arange(8, dtype=np.uint16) * 30, (8, 1))
+    assert (stored(Image.fromarray(levels * 257), "PPM") == torch.tensor(levels.astype(int))).all()
+    twelve = Image.fromarray((levels * (4095 / 255)).round().astype(np.uint16))
+    with pytest.raises(DiscoError, match=r"reach only 3372.*data\.bits=12"):
+        stored(twelve, "TIFF")
+    assert Preprocess(size=(8, 8), bits=12).to_uint8(twelve)[0].tolist() == levels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("colour", "key"), [(9, 9), ((1, 2, 3), (1, 2, 3)), (20481, 20481), ((1, 2, 3), (265, 521, 777))]
+)
+def test_a_colour_key_is_transparent(colour, key):
+    mode = "RGB" if isinstance(colour, tuple) else "L" if colour < 256 else "I;16"
+    assert (stored(Image.new(mode, (8, 8), colour), "PNG", transparency=key) == 255).all()
+
+
+def test_a_heic_photo_is_found_and_read(tmp_path):
+    (tmp_path / "red").mkdir()
+    Image.new("RGB", (64, 64), (200, 40, 40)).save(tmp_path / "red" / "IMG_1.HEIC")
+    pixels = source(tmp_path).splits["train"].read(np.arange(1), SMALL)
+    assert pixels[0, :, 4, 4].tolist() == pytest.approx([200, 40, 40], abs=4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "trainable"),
+    [
+        (["0", "1", "2"], True),
+        (["class_a", "class_b"], True),
+        (["SKU1042", "SKU77"], True),
+        (["ox", "boeing_747", "7"], False),
+        (["n01440764", "n01443537"], False),
+    ],
+)
+def test_class_names_without_meaning_get_a_trained_head(classes, trainable):
+    def head(**keys):
+        recipe = Recipe(output_dir=".", data={"source": "."}, model={"head": keys})
+        return with_head(recipe, classes, None).model.head.trainable
+
+    assert head() is trainable and head(trainable=False) is False
+    assert head(templates="the number {}") is head(descriptions=dict.fromkeys(classes, "words")) is False

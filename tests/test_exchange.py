@@ -1,11 +1,12 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import open_clip
 import pytest
 import torch
-from helpers import ALL_TARGETS, RECIPE, adapters, refusal, weights, write_backbone
+from helpers import ALL_TARGETS, RECIPE, adapters, events, refusal, weights, write_backbone
 from peft import LoraConfig, get_peft_model
 from test_adapters import TOWERS, logits_of
 from torch.testing import assert_close
@@ -42,6 +43,7 @@ def test_the_model_cards_code_gives_each_particles_logits_and_the_folders_assemb
     run("export", tmp_path, tmp_path / "out")
     monkeypatch.chdir(tmp_path / "out")
     code = re.search(r"```python\n(.*?)```", (tmp_path / "out" / "README.md").read_text(), re.DOTALL)[1]
+    code = code.replace("local-dir:backbone", backbone)  # as the card says to
     for index, expected in enumerate(clip_disco.load(tmp_path).particle_logits(IMAGES)):
         card = {}
         exec(code.replace("particle_0", f"particle_{index}"), card)
@@ -54,7 +56,7 @@ def test_an_export_is_a_set_too_and_names_no_data_folder(exported, gated_set, co
     assert torch.equal(*(clip_disco.load(folder, seed=1)(IMAGES) for folder in (exported, gated_set)))
     texts = [path.read_text() for path in exported.rglob("*") if path.suffix in (".json", ".md")]
     assert not any(str(colours) in text or str(gated_set) in text for text in texts)
-    assert "Accuracy on 12 test images" in (exported / "README.md").read_text()
+    assert f"Accuracy on {events(gated_set, 'test')[0]['images']} test images" in (exported / "README.md").read_text()
 
 
 def test_chosen_folders_and_one_from_plain_peft_make_a_set(tmp_path, exported, gated_set, backbone):
@@ -92,3 +94,23 @@ def test_what_does_not_fit_is_refused_and_leaves_nothing(tmp_path, exported, gat
     (other / "adapter_model.safetensors").rename(other / "adapter_model.bin")
     assert "Pickled adapters are not opened" in refusal(capsys, "assemble", new, other)
     assert not list(tmp_path.glob("*new*"))
+
+
+def test_an_export_shows_no_local_path_on_its_card_and_no_home_anywhere(tmp_path, gated_set, backbone, monkeypatch):
+    home = Path(backbone.removeprefix("local-dir:")).parent
+    monkeypatch.setenv("HOME", str(home))
+    run("export", gated_set, tmp_path / "out")
+    texts = {path: path.read_text() for path in (tmp_path / "out").rglob("*") if path.suffix in (".json", ".md")}
+    assert not any(str(home) in text for text in texts.values()) and "~" not in texts[tmp_path / "out" / "README.md"]
+    run("assemble", tmp_path / "again", tmp_path / "out")
+    assert store.read_manifest(tmp_path / "again").seen == store.read_manifest(gated_set).seen is not None
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_an_adapter_on_changed_weights_is_refused(tmp_path, gated_set, backbone, capsys, start):
+    layers = [f"transformer.resblocks.{block}.mlp.{name}" for block in (1, 2) for name in ("c_fc", "c_proj")]
+    config = LoraConfig(r=4, target_modules=layers, init_lora_weights=start)
+    get_peft_model(open_clip.create_model(backbone).visual, config).save_pretrained(tmp_path / "own")
+    assert f"initialised with '{start}'" in refusal(
+        capsys, "assemble", tmp_path / "new", tmp_path / "own", f"like={gated_set}"
+    )

@@ -12,7 +12,17 @@ from pathlib import Path
 import open_clip
 import pytest
 import torch
-from helpers import RECIPE, attack, clip_overrides, cnn_overrides, events, finetune, refusal, weights
+from helpers import (
+    RECIPE,
+    attack,
+    clip_overrides,
+    cnn_overrides,
+    events,
+    finetune,
+    refusal,
+    weights,
+    write_colour_folders,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import clip_disco
@@ -173,9 +183,9 @@ def test_two_runs_cannot_share_a_folder(tmp_path, colours, capsys):
         assert "Another run is writing" in refusal(capsys, *command(tmp_path, *cnn_overrides(colours)))
 
 
-def test_unreadable_images_are_named_and_counted_by_every_command(tmp_path, colours, capsys):
-    data = shutil.copytree(colours, tmp_path / "data")
-    for path in (data / "train" / "red" / "3.png", *(data / "val" / "red").iterdir()):
+def test_unreadable_images_are_named_and_counted_by_every_command(tmp_path, capsys):
+    data = write_colour_folders(tmp_path / "data", {"train": 12, "val": 4, "test": 4})
+    for path in (data / "train" / "red" / "3.png", *data.glob("val/red/*"), *data.glob("test/red/*")):
         path.write_bytes(b"")
     folder = finetune(tmp_path / "set", *cnn_overrides(data), "train.epochs=8")
     (found,) = events(folder, "unreadable")

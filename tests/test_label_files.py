@@ -6,7 +6,7 @@ from helpers import cnn_overrides, events, finetune
 from test_data import put_images, source
 
 from clip_disco import DiscoError
-from clip_disco.data.roles import source_digest
+from clip_disco.training.earlier_sets import order_digest
 
 CLEAN = "image,label\nimages/a.png,café\nimages/b é.png,tea\nimages/c.png,tea\n"
 EXPECTED = {"train": {"a.png": "café", "b é.png": "tea", "c.png": "tea"}}
@@ -51,16 +51,16 @@ def test_a_label_file_reads_the_same_however_it_was_saved(photos, spelling):
     clean = source(photos)
     (photos / "labels.csv").write_bytes(SPELLINGS[spelling])
     for found in (source(photos), source(photos / "labels.csv")):
-        assert labels_of(found) == EXPECTED and source_digest(found) == source_digest(clean)
+        assert labels_of(found) == EXPECTED and order_digest(found) == order_digest(clean)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN + "a.png,tea\n", "line 5: a.png is listed before"),
+        (CLEAN + "a.png,tea\n", "line 5: 'a.png' is listed before"),
         (CLEAN.replace("café", "black, iced"), "line 2: more values than columns"),
         (CLEAN.replace("café", '"café'), "quote left open"),
-        ("image,colour,shape\na.png,red,round\n", r"Set data\.label_column"),
+        ("image,colour,shape\na.png,red,round\n", r"data\.label_column=colour: .*\n.*data\.label_column=shape"),
         ("image,label,label\na.png,red,round\n", "two columns named"),
         ("image,label,split\na.png,red,tuning\n", "line 2: the split 'tuning'"),
         ("image,label\nz.png,red\n", "none of its images"),
@@ -73,6 +73,8 @@ def test_a_label_file_reads_the_same_however_it_was_saved(photos, spelling):
 def test_an_ambiguous_label_file_is_refused_with_its_cause(photos, text, message):
     (photos / "labels.csv").write_text(text, encoding="utf-8")
     with pytest.raises(DiscoError, match=message):
+        source(photos / "labels.csv")
+    with pytest.raises(DiscoError, match=message):
         source(photos)
 
 
@@ -80,7 +82,7 @@ def test_unlabelled_missing_and_unlisted_images_are_counted(photos, caplog):
     put_images(photos, "images/d.png", "images/e.png")
     (photos / "labels.csv").write_text("file,kind,note\na.png,10.0,x\nc.png,2.0\nd.png,\ngone.png,2.0\n")
     assert source(photos, label_column="kind").classes == ["2", "10"]
-    assert all(words in caplog.text for words in ("1 rows have no label", "gone.png", "no row for 2 images"))
+    assert all(words in caplog.text for words in ("3 images have no label", "images/d.png", "gone.png"))
 
 
 @pytest.mark.parametrize(
@@ -110,13 +112,14 @@ def test_splits_come_from_a_column_a_files_name_or_its_folder(tmp_path, files):
 def test_folders_that_are_batches_are_not_taken_for_classes(tmp_path):
     put_images(tmp_path, "monday/a.png", "monday/b.png", "tuesday/a.png")
     (tmp_path / "labels.csv").write_text("image,label\nmonday/a.png,x\nmonday/b.png,y\ntuesday/a.png,y\n")
-    with pytest.raises(DiscoError, match="folder monday several labels"):
+    with pytest.raises(DiscoError, match=r"(?s)data\.labels=labels\.csv: .*'x', 'y'.*data\.labels=folders: .*'monday'"):
         source(tmp_path)
     assert source(tmp_path / "labels.csv").classes == ["x", "y"]
     (tmp_path / "labels.csv").write_text("image,label\na.png,x\n")
-    assert source(tmp_path).classes == ["monday", "tuesday"]
-    with pytest.raises(DiscoError, match="could be"):
-        source(tmp_path / "labels.csv")
+    assert source(tmp_path, labels="folders").classes == ["monday", "tuesday"]
+    for location in (tmp_path, tmp_path / "labels.csv"):
+        with pytest.raises(DiscoError, match="could be"):
+            source(location)
 
 
 def test_a_csv_trains_like_its_class_folders(tmp_path, colours):

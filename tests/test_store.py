@@ -62,7 +62,7 @@ def test_a_moved_backbone_is_accepted_and_a_different_one_refused(tmp_path, clip
         (lambda folder: (folder / "set.json").unlink(), "not a trained set"),
         (lambda folder: (folder / "set.json").write_text("{"), "damaged"),
         (lambda folder: (folder / "particles.safetensors").write_bytes(b"cut"), "cut short or altered"),
-        (lambda folder: edit_manifest(folder, format_version=3), "format version 3"),
+        (lambda folder: edit_manifest(folder, format_version=4), "format version 4"),
         (lambda folder: edit_manifest(folder, classes=["one"]), "does not hold the model"),
     ],
 )
@@ -127,7 +127,10 @@ def test_gradients_reach_the_pixels(clip_set):
 
 
 def test_a_hub_name_loads_but_a_slip_in_a_folders_name_does_not_download(tmp_path, cnn_set, monkeypatch):
-    def download(name, allow_patterns):
+    revisions = []
+
+    def download(name, revision, allow_patterns):
+        revisions.append(revision)
         assert set(allow_patterns) == {"set.json", "particles.safetensors"}
         if name != "team/colours":
             raise ConnectionError("no route")
@@ -137,6 +140,7 @@ def test_a_hub_name_loads_but_a_slip_in_a_folders_name_does_not_download(tmp_pat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     assert clip_disco.load("team/colours").classes == ["blue", "green", "red"]
+    assert store.locate("team/colours@v1.0") == cnn_set and revisions == [None, "v1.0"]
     for name, message in (("team/other", "Hugging Face Hub: no route"), ("runs/dmeo", "not a trained set")):
         with pytest.raises(DiscoError, match=message):
             clip_disco.load(name)

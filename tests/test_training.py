@@ -1,8 +1,13 @@
+import json
+from pathlib import Path
+
 import numpy as np
+import open_clip
 import pytest
 import torch
 from helpers import (
     RECIPE,
+    adapters,
     clip_overrides,
     cnn_overrides,
     events,
@@ -17,11 +22,12 @@ from torch.testing import assert_close
 import clip_disco
 from clip_disco import hardware, store
 from clip_disco.config.reading import read_settings
-from clip_disco.config.recipe import Recipe
-from clip_disco.particles.backbone import load_backbone
+from clip_disco.config.recipe import AdapterModel, Recipe
+from clip_disco.particles.backbone import load_backbone, with_preprocessing
 from clip_disco.particles.tower import Route
 from clip_disco.training import measure
 from clip_disco.training.schedule import Schedule
+from clip_disco.training.step_loss import StepLoss
 
 # A batch of 7 divides unevenly, and augmentation and the sampled particle must not depend on the process.
 UNEVEN = ["train.batch_size=7", "train.max_steps=4", "data.augment.shift=0.2", "train.svgd.sample_loss=sampled"]
@@ -150,11 +156,14 @@ def test_classes_too_small_to_hold_out_keep_the_last_weights_and_say_so(tmp_path
 
 
 def test_a_finished_set_survives_a_rerun_and_a_diverged_one(tmp_path, colours, capsys):
-    before = weights(finetune(tmp_path, *cnn_overrides(colours)))
+    before, log = weights(finetune(tmp_path, *cnn_overrides(colours))), (tmp_path / "metrics.jsonl").read_text()
     rerun = ["finetune", RECIPE, f"output_dir={tmp_path}", *cnn_overrides(colours), "train.lr=1e30"]
     assert "overwrite=true" in refusal(capsys, *rerun)
     assert "diverged" in refusal(capsys, *rerun, "overwrite=true")
     assert_close(weights(tmp_path), before, atol=0, rtol=0)
+    assert (tmp_path / "metrics.jsonl").read_text() == log
+    finetune(tmp_path, *cnn_overrides(colours), "train.max_steps=1", "overwrite=true")
+    assert len(events(tmp_path, "step")) == 1 and (tmp_path / "metrics.1.jsonl").read_text() == log
 
 
 def schedule(labels, *overrides):
@@ -182,3 +191,24 @@ def test_the_rate_warms_up_then_falls():
 def test_auto_precision_follows_the_hardware(monkeypatch, features, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert hardware.resolve_precision("auto", torch.device("cpu")) == expected
+
+
+def test_the_routed_loss_draws_with_replacement_where_the_router_does(backbone):
+    recipe = read_settings(Recipe, RECIPE, ["model.particles=3", "router={policy: gated, size: 4, replacement: true}"])
+    assert str(StepLoss(adapters(backbone), recipe, "fp32").router).startswith("gated 4 of 3 with replacement")
+
+
+def test_a_file_of_weights_gets_the_preprocessing_of_its_tag(backbone, monkeypatch):
+    folder = Path(backbone.removeprefix("local-dir:"))
+    config = json.loads((folder / "open_clip_config.json").read_text())["model_cfg"]
+    tags = {"halves": {"mean": (0.5,) * 3, "std": (0.5,) * 3, "resize_mode": "squash"}}
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", config)
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", tags)
+    model = AdapterModel(backbone="Tiny", pretrained=str(folder / "open_clip_model.safetensors"))
+    loaded = load_backbone(with_preprocessing(model))
+    assert (loaded.identity.mean, loaded.preprocess.resize) == ((0.5,) * 3, "squash")
+    tags["usual"] = {"interpolation": "bicubic"}
+    with pytest.raises(clip_disco.DiscoError, match=r"preprocess_as=halves.*\n.*preprocess_as=usual"):
+        with_preprocessing(model)
+    chosen = with_preprocessing(model.model_copy(update={"preprocess_as": "usual"}))
+    assert load_backbone(chosen).identity.mean == open_clip.OPENAI_DATASET_MEAN

@@ -24,6 +24,7 @@ Network = Literal["mnist-cnn", "vgg16", "resnet18"]
 ObjectiveName = Literal["svgd+", "svgd", "ensemble", "divdis", "divreg", "adp"]
 Text = Annotated[str, Field(min_length=1)]
 ParticleCount = Annotated[int, Field(ge=1, le=1024)]
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _has_placeholder(template: str) -> str:
@@ -32,11 +33,29 @@ def _has_placeholder(template: str) -> str:
     return template
 
 
-class SourceSettings(Settings):
-    source: Text
+def _is_encoding(name: str) -> str:
+    try:
+        b"text".decode(name, "ignore")
+    except LookupError:
+        raise ValueError("should be an encoding such as utf-8, cp1250 or shift_jis") from None
+    return name
+
+
+class ReadingSettings(Settings):
+    """The keys that choose among the ways to read a source."""
+
     subset: Text | None = None
+    revision: Text | None = None
+    labels: Text | None = None
+    class_level: PositiveInt | None = None
     image_column: Text | None = None
     label_column: Text | None = None
+    split_column: Text | None = None
+    encoding: Annotated[Text, AfterValidator(_is_encoding)] | None = None
+
+
+class SourceSettings(ReadingSettings):
+    source: Text
 
 
 class AugmentSettings(Settings):
@@ -47,12 +66,28 @@ class AugmentSettings(Settings):
 
 
 class DataSettings(SourceSettings):
+    validation_share: Share = 0.1
+    test_share: Share = 0.1
+    bits: Annotated[int, Field(ge=8, le=16)] | None = None
     train_images: PositiveInt | None = None
     validation_images: NonNegativeInt | None = 5000
     test_images: NonNegativeInt | None = None
     augment: AugmentSettings = AugmentSettings()
     balance: bool = False
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
+
+    @model_validator(mode="after")
+    def _leaves_training_images(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share must add up to less than 1")
+        return self
+
+
+class DataPreview(Settings):
+    """The options of the `data` command."""
+
+    data: DataSettings
+    output_dir: Text = "."
 
 
 class LoraSettings(Settings):
@@ -63,7 +98,7 @@ class LoraSettings(Settings):
 
 
 class HeadSettings(Settings):
-    trainable: bool = False
+    trainable: bool | None = None  # unset, the class names decide
     templates: OneOrMore[Annotated[str, AfterValidator(_has_placeholder)]] = Field(default=["a photo of a {}."])
     descriptions: dict[str, Text] = Field(default={})
 
@@ -71,6 +106,7 @@ class HeadSettings(Settings):
 class AdapterModel(Settings):
     backbone: Text = "ViT-B-32-quickgelu"
     pretrained: Text | None = "openai"
+    preprocess_as: Text | None = None
     particles: ParticleCount = 5
     lora: LoraSettings = LoraSettings()
     head: HeadSettings = HeadSettings()
@@ -168,6 +204,7 @@ class Recipe(Settings):
     output_dir: Text
     overwrite: bool = False
     seed: Seed = 0
+    init_from: Text | None = None
     data: DataSettings
     model: ModelSettings = AdapterModel()
     train: TrainSettings = TrainSettings()

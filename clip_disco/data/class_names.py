@@ -10,6 +10,7 @@ from clip_disco.errors import DiscoError
 log = logging.getLogger(__name__)
 
 SYNSET = re.compile(r"n\d{8}")
+EMPTY_WORDS = {"class", "label", "category", "type", "group", "cluster", "grade", "id", "true", "false", "yes", "no"}
 # open_clip calls these "missile" and "sunglasses", as it does two other classes, so one could never win.
 DISTINCT_IMAGENET_WORDS = {"n04008634": "projectile", "n04355933": "sunglass"}
 
@@ -24,6 +25,14 @@ def imagenet_synsets_for(classes: Sequence[str]) -> list[str] | None:
     # Copies of the list tell its repeated lemmas apart in different ways, such as "crane2".
     agreeing = sum(name == lemma for name, lemma in zip(classes, info.label_descriptions(), strict=True))
     return list(info.label_names()) if agreeing >= 990 else None
+
+
+def mean_nothing(classes: Sequence[str], descriptions: Mapping[str, str]) -> bool:
+    """Whether most classes have no word of their own for a prompt, as with `7`, `c3`, `B` or `sku_1042`."""
+    names = [name for name in classes if name not in descriptions and not SYNSET.fullmatch(name)]
+    words = [frozenset(re.findall(r"[^\W\d_]{2,}", name.lower())) - EMPTY_WORDS for name in names]
+    counts = Counter(words)
+    return 2 * sum(not found or counts[found] > 1 for found in words) > len(classes)
 
 
 def class_words(classes: Sequence[str], descriptions: Mapping[str, str]) -> list[str]:

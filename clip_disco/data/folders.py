@@ -1,112 +1,144 @@
-"""Folders of images, one folder for each class, with or without split folders above them."""
+"""What the names of folders say: which are splits, which only group files, and which can be classes."""
 
-import logging
 import re
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from datasets import ClassLabel, Dataset, Features, Image, Value
-
-from clip_disco.data.walk import composed, files_below, images_below, is_image, is_visible, subfolders
+from clip_disco.data.walk import SPLIT_NAMES, Parts, composed, split_named, words
 from clip_disco.errors import DiscoError
 
-log = logging.getLogger(__name__)
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "test": "test",
-    "testing": "test",
-}
+FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "seg", "v"}
+BATCH = re.compile(r"(batch|chunk|shard|upload)[ _-]*\d+|images|unlabell?ed|unsorted", re.IGNORECASE)
+# These are batches or wrappers only where all the folders beside them are too: `photo` may be a class.
+GROUPING = re.compile(
+    r"((batch|chunk|shard|upload|part|set|fold|folder|session|day|image|img|photo|picture|file|data|dataset)s?"
+    r"|unknown|unlabell?ed|unsorted)[ _-]*\(?\d*\)?|(19|20)\d\d[_.-]\d\d([_.-]\d\d)?|\d{3}(canon|nikon|apple|media)",
+    re.IGNORECASE,
+)
 
 
-def sort_classes(names: Iterable[str]) -> list[str]:
-    names = sorted(set(names))
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+@dataclass
+class Layout:
+    """Each mapping is by folder, and leaves out those of which it knows nothing."""
+
+    splits: dict[Parts, str] = field(default_factory=dict)
+    readings: dict[int, dict[Parts, str]] = field(default_factory=dict)  # the classes, for each `data.class_level`
+    doubts: list[str] = field(default_factory=list)  # why the folders cannot be taken for classes unasked
+
+    @cached_property
+    def has_classes(self) -> bool:
+        return any(len(set(classes.values())) > 1 for classes in self.readings.values())
+
+    def is_class(self, folder: Parts) -> bool:
+        """Whether its images, or those in its `images`, are of the class that it names."""
+        own = (classes.get(at) for classes in self.readings.values() for at in (folder, (*folder, "images")))
+        return self.has_classes and folder[-1] in own
 
 
-def read_image_folders(root: Path) -> dict[str, Dataset]:
-    found = {split: _class_files(folder) for split, folder in _split_folders(root).items()}
-    if not any(found.values()):
-        raise DiscoError(
-            f"{root} has no images in class folders: expected {root / '<class>' / '<image>'}, or a CSV of labels"
-        )
-    return image_tables(found)
+def read_layout(images: dict[Parts, list[str]], class_level: int | None) -> Layout:
+    children: dict[Parts, set[str]] = defaultdict(set)
+    for folder in images:
+        for depth, name in enumerate(folder):
+            children[folder[:depth]].add(name)
+    splits: dict[Parts, str | None] = {}
+    layout, named = Layout(), set()
+    for parent, names in children.items():
+        if found := _split_folders(parent, names, children, None if class_level else layout.doubts):
+            splits |= {(*parent, name): split for name, split in found.items()}
+        if (
+            len(found) < len(names)
+            and len(names) > 1
+            and not all(_only_groups((*parent, name), children, images) for name in names)
+        ):
+            named |= {(*parent, name) for name in names}
+            layout.doubts += [
+                f"{_shown(*parent, name)} does not look like a class" for name in names if BATCH.fullmatch(name)
+            ]
+    known = {folder[-1] for folder in named}
 
-
-def image_tables(found: Mapping[str, Mapping[str, list[str]]]) -> dict[str, Dataset]:
-    """Split -> class -> paths, as a table of paths and labels for each split. All splits share one class list."""
-    classes = sort_classes(name for files in found.values() for name in files)
-    trained = {name.casefold(): name for name in found.get("train", ())}
-    for name in classes:
-        if name.casefold() in trained and name not in found["train"]:
-            raise DiscoError(f"The class {trained[name.casefold()]!r} is spelled {name!r} in another split: rename one")
-    features = Features({"image": Value("string"), "label": ClassLabel(names=classes)})
-    tables = {}
-    for split, files in found.items():
-        paths = [path for name in classes for path in files.get(name, [])]
-        labels = [label for label, name in enumerate(classes) for _ in files.get(name, [])]
-        table = Dataset.from_dict({"image": paths, "label": labels}, features)
-        tables[split] = table.cast_column("image", Image(decode=False))
-    return tables
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    splits: dict[str, Path] = {}
-    others = []
-    for folder in subfolders(root):
-        split = SPLIT_NAMES.get(folder.name.lower())
-        # A folder named `train` that holds images itself is a class: trains, beside cars and buses.
-        if split is None or not subfolders(folder):
-            others.append(folder)
-        elif split in splits:
-            raise DiscoError(f"{splits[split]} and {folder} both name the {split} split: keep one")
+    levels: dict[Parts, dict[int, str]] = {}  # the names on the way to each folder that may be its class
+    for folder in images:
+        path = [folder[: depth + 1] for depth in range(len(folder))]
+        above = [splits[step] for step in path if step in splits]
+        if None in above:
+            continue  # beside the splits, and in none of them
+        if above:
+            layout.splits[folder] = str(above[-1])
+        steps = dict(enumerate((step for step in path if step not in splits), 1))
+        if class_level:
+            chosen = [class_level] if class_level in steps else []
         else:
-            splits[split] = folder
-    if not splits:
-        _check_are_classes(others)
-        return {"train": root}
-    strays = [folder for folder in others if folder.name.lower() not in SPLIT_NAMES and _holds_images(folder)]
-    if strays and len(splits) == 1:
-        raise DiscoError(
-            f"{next(iter(splits.values()))} looks like a split, but {strays[0]} beside it does not. "
-            f"Keep only split folders, or only class folders, in {root}."
-        )
-    if others:
-        log.warning("Not used, as they are not splits with class folders: %s", ", ".join(map(str, others)))
-    return splits
+            chosen = [level for level, step in steps.items() if step in named or step[-1] in known]
+            chosen = chosen or _lone_class(folder, steps, children, images)
+        if chosen:
+            levels[folder] = {level: composed(steps[level][-1]) for level in chosen}
+
+    ranked = {folder: list(dict.fromkeys(names.values())) for folder, names in levels.items()}
+    for rank in range(min(map(len, ranked.values()), default=0)):
+        level = next(level for level, name in levels[min(ranked)].items() if name == ranked[min(ranked)][rank])
+        layout.readings[level] = {folder: names[rank] for folder, names in ranked.items()}
+    classes = {names[0] for names in ranked.values()}
+    nested = (folder for folder, names in ranked.items() if classes.intersection(names[1:]))
+    layout.doubts += [f"{_shown(*folder)} is a class inside another" for folder in nested]
+    return layout
 
 
-def _check_are_classes(folders: list[Path]) -> None:
-    """Splits taken for classes would train, without complaint, a classifier of train against test."""
-    if folders and all(folder.name.lower() in SPLIT_NAMES for folder in folders):
-        raise DiscoError(f"{folders[0]} has no class folders: expected {folders[0] / '<class>' / '<image>'}")
-    nested = [folder.name for folder in folders if subfolders(folder)]
-    trains, others = ([name for name in nested if re.search(words, name.lower())] for words in ("train", "test|val"))
-    if trains and others and len(nested) == len(folders) <= 4:
-        raise DiscoError(f"{trains[0]} and {others[0]} look like splits: name them train, validation and test")
+def _split_folders(
+    parent: Parts, names: set[str], children: dict[Parts, set[str]], doubts: list[str] | None
+) -> dict[str, str | None]:
+    """Those of the folders in `parent` that are splits, and None for any that lie unused beside them.
+
+    Folders that might be classes are taken for splits with a word in `doubts`, or without that list for classes.
+    """
+    spoken = {name: split for name in sorted(names) if (split := split_named(name))}
+    exact = {name: split for name, split in spoken.items() if name.lower() in SPLIT_NAMES}
+    # `cats_train` beside `cats_test` is a split, and so is `train_images`, but `steam_train` is a class.
+    rest = {name: frozenset(words(name)).difference(FILLERS, SPLIT_NAMES) for name in spoken}
+    kinds = Counter(remainder for remainder, _ in {(rest[name], split) for name, split in spoken.items()})
+    sure = {name: split for name, split in spoken.items() if not rest[name] or kinds[rest[name]] > 1}
+    if len(set(exact.values())) > 1:
+        sure = exact | {name: split for name, split in sure.items() if split not in exact.values()}
+    if len(set(sure.values())) > 1:
+        for name, split in sure.items():
+            if (first := next(other for other in sure if sure[other] == split)) != name:
+                raise DiscoError(f"{_shown(*parent, first)} and {name!r} both name the {split} split: keep one")
+        return {name: sure.get(name) for name in names}
+    outer = set(map(split_named, parent)) - {None}
+    if len(names) == 1:
+        # In `test/train` and `t/train`, the second is the vehicle. `my_test_data/cat` has only a wrapper.
+        return {} if parent[-1:] == ("t",) or outer - {*sure.values()} else {**sure} if outer else {**exact}
+    if outer or len(spoken) < len(names) or len(set(spoken.values())) < 2:
+        spoken = {name: split for name, split in sure.items() if split != "train" or (*parent, name) in children}
+    if doubts is None or not spoken:
+        return {}
+    beside = min(names - {min(spoken)})
+    doubts.append(f"{_shown(*parent, min(spoken))} looks like a split, but {beside!r} beside it does not")
+    return {**spoken}
 
 
-def _holds_images(folder: Path) -> bool:
-    return any(images_below(folder))
+def _only_groups(folder: Parts, children: dict[Parts, set[str]], images: dict[Parts, list[str]]) -> bool:
+    """Whether it is a batch, a wrapper, or the first letter of the words inside it."""
+    name, inside = folder[-1].lower(), children.get(folder) or images[folder]
+    is_initial = len(name) == 1 and all(word[0].lower() == name and word[1:2].isalpha() for word in inside)
+    return is_initial or bool(GROUPING.fullmatch(name))
 
 
-def _class_files(split: Path) -> dict[str, list[str]]:
-    files: dict[str, list[str]] = {}
-    unused = [str(path) for path in split.iterdir() if is_visible(path.name) and is_image(path.name)]
-    for folder in subfolders(split):
-        paths = sorted(files_below(folder), key=composed)
-        unused += [path for path in paths if not is_image(path)]
-        if images := [path for path in paths if is_image(path)]:
-            files.setdefault(composed(folder.name), []).extend(images)
-        else:
-            unused.append(str(folder))
-    if unused and files:
-        log.warning(
-            "%d paths are not used, as they are not images in a class folder, such as %s", len(unused), unused[:5]
-        )
-    return files
+def _lone_class(
+    folder: Parts, steps: dict[int, Parts], children: dict[Parts, set[str]], images: dict[Parts, list[str]]
+) -> list[int]:
+    """The level of a class that has no other beside it, as in a small validation split."""
+    if folder in children:
+        return []
+    # A wrapper leads to several folders, and a lone class only to this one.
+    lone = [
+        level
+        for level, step in steps.items()
+        if all(len(children[folder[:n]]) == 1 for n in range(len(step), len(folder)))
+    ]
+    below_splits = [level for level in lone if not any(map(split_named, folder[len(steps[level]) :]))]
+    return [level for level in below_splits if not _only_groups(steps[level], children, images)][-1:]
+
+
+def _shown(*parts: str) -> str:
+    return repr("/".join(parts))

@@ -8,16 +8,20 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from pillow_heif import register_heif_opener
 from pydantic import PositiveInt
 from torch import Tensor
 
 from clip_disco.config.reading import Settings
 from clip_disco.errors import DiscoError
 
+register_heif_opener()
+
 ROUNDING = 1e-6  # how far float arithmetic may push a pixel past a limit
 # Pillow also knows documents, video and arrays, and opens EPS by running Ghostscript.
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
 LONGEST_ASPECT = 50
+NEARLY_BLACK = 2**12  # of 16 bits
 DRAFT_MARGIN = 3  # a photo is decoded at a half, a quarter or an eighth, while it stays this much larger than needed
 DRAFT_LEAST_SIDE = 224  # so that ordinary data sets are always decoded whole
 RESAMPLING = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
@@ -30,6 +34,7 @@ class Preprocess(Settings):
     greyscale: bool = False
     resize: Literal["shortest", "longest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    bits: PositiveInt | None = None  # how many of a 16-bit grey image's are in use
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -39,7 +44,7 @@ class Preprocess(Settings):
         return to_unit_range(self.to_uint8(image))
 
     def to_uint8(self, image: Image.Image) -> Tensor:
-        image = self._fit(_flatten(_upright(image)).convert("L" if self.greyscale else "RGB"))
+        image = self._fit(_flatten(_upright(image), self.bits).convert("L" if self.greyscale else "RGB"))
         return torch.from_numpy(np.array(image)).view(*self.size, -1).permute(2, 0, 1)
 
     def _fit(self, image: Image.Image) -> Image.Image:
@@ -106,18 +111,31 @@ def decode(
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
+    if (image.format, image.mode) == ("PPM", "I"):  # Pillow holds a PGM file's 16 bits in 32
+        return image.convert("I;16")
     # Broken EXIF raises many kinds of error, and says nothing about the pixels, which have just loaded.
     with suppress(Exception):
         return ImageOps.exif_transpose(image)
     return image
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _flatten(image: Image.Image, bits: int | None) -> Image.Image:
     """Handle what `convert` gets wrong: it clips 16-bit values and shows the colour under transparency."""
+    key = image.info.get("transparency")
     if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        levels = np.asarray(image)
+        if bits is None and 0 < levels.max() < NEARLY_BLACK:
+            raise DiscoError(
+                f"its 16-bit pixels reach only {levels.max()}, which is nearly black. If it has 12 bits, train with "
+                f"data.bits=12 or scale it to 16. If it really is that dark, train with data.bits=16."
+            )
+        scaled = (levels / (2 ** (bits or 16) - 1) * 255).round().clip(max=255)
+        return Image.fromarray(np.where(levels == key, 255, scaled).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise DiscoError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+    if isinstance(key, tuple) and max(key) > 255:  # Pillow cuts 16-bit colours to 8 bits, but not their key
+        image = image.copy()
+        image.info["transparency"] = tuple(level >> 8 for level in key)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

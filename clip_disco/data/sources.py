@@ -1,25 +1,29 @@
-"""Open a Hub data set, a Parquet folder, an image folder, a CSV of labels or the bundled digits as labelled splits."""
+"""Open a Hub data set, a Parquet folder, an image folder, a label file or the bundled digits as labelled splits."""
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
 import numpy as np
-import PIL.Image
-from datasets import ClassLabel, Dataset, Image
+import pyarrow as pa
+from datasets import ClassLabel, Dataset, Features, Image
 
 from clip_disco.config.recipe import SourceSettings
 from clip_disco.data.class_names import imagenet_synsets_for
-from clip_disco.data.folders import SPLIT_NAMES, read_image_folders, sort_classes
-from clip_disco.data.label_files import LABEL_SUFFIXES, check_agrees_with_folders, find_label_files, read_label_files
 from clip_disco.data.labelled import LabelledImages
+from clip_disco.data.readings import read_folder
+from clip_disco.data.tables import TABLE_SUFFIXES
+from clip_disco.data.walk import SPLIT_NAMES, composed
 from clip_disco.errors import DiscoError
+from clip_disco.terminal import printable
 
 log = logging.getLogger(__name__)
 
 DIGITS = "sklearn:digits"
+NOT_UTF8 = re.compile("[\udc80-\udcff]")  # how Python holds the other bytes of a file name
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -28,55 +32,69 @@ class Source:
     location: str  # as `data.source`, with a folder made absolute
     classes: list[str]
     splits: dict[str, LabelledImages]  # those of train, validation and test that have labelled images
+    origin: str = ""  # where the labels and splits came from, in sentences
 
 
 def open_source(settings: SourceSettings) -> Source:
     location = settings.source
-    folder = Path(location).expanduser()
+    path = Path(location).expanduser()
     if location == DIGITS:
-        tables = {"train": _digits()}
-    elif folder.is_dir():
-        folder = folder.resolve()
-        location = str(folder)
-        tables = _read_parquet(folder, settings) if _holds_parquet(folder) else _read_images(folder, settings)
-    elif folder.is_file() and folder.suffix.lower() in LABEL_SUFFIXES:
-        location = str(folder.parent.resolve() / folder.name)
-        tables = read_label_files([Path(location)], settings)
-    elif folder.exists():
-        raise DiscoError(f"data.source: {location} is a file; name a CSV of labels, or the folder that holds the data")
-    elif HUB_NAME.fullmatch(location):
-        tables = _read_hub(settings)
-    else:
+        return _from_tables(location, {"train": _digits()}, settings)
+    if path.is_dir():
+        path = path.resolve()
+        if _holds_parquet(path):
+            return _from_tables(str(path), _read_parquet(path, settings), settings)
+        return from_files(str(path), *read_folder(path, settings))
+    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        path = path.parent.resolve() / path.name
+        return from_files(str(path), *read_folder(path.parent, settings, path))
+    if path.exists():
+        raise DiscoError(
+            f"data.source: {location} is a file; name a table of labels, or the folder that holds the data"
+        )
+    if not HUB_NAME.fullmatch(location):
         raise DiscoError(f"data.source: there is no folder {location}")
-    classes, splits = _label_splits(_known_splits(tables), settings)
-    if not splits:
-        raise DiscoError(f"data.source: {location} has no labelled images")
-    return Source(location, imagenet_synsets_for(classes) or classes, splits)
+    return _from_tables(location, _read_hub(settings), settings)
 
 
-def _read_images(folder: Path, settings: SourceSettings) -> dict[str, Dataset]:
-    """Class folders or, where there are none, the CSV files beside the images."""
-    label_files = find_label_files(folder)
-    try:
-        tables = read_image_folders(folder)
-    except DiscoError:
-        if not label_files:
-            raise
-        return read_label_files(label_files, settings)
-    classes = next(iter(tables.values())).features["label"].names
-    if label_files and len(classes) == 1:  # such as images/ beside labels.csv
-        return read_label_files(label_files, settings)
-    for path in label_files:
-        check_agrees_with_folders(path, classes, settings)
-    return tables
+def sort_classes(names: Iterable[str]) -> list[str]:
+    names = sorted(set(names))
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+
+
+def from_files(location: str, found: dict[str, dict[str, str]], origin: str) -> Source:
+    """From split -> path -> class. Rows are in the order of their classes and paths, whatever the layout."""
+    classes = sort_classes(name for files in found.values() for name in files.values())
+    trained = set(found.get("train", {}).values())
+    spellings = {name.casefold(): name for name in trained}
+    for name in (location, *classes):
+        if NOT_UTF8.search(name):
+            raise DiscoError(f"The name {printable(name)} is not in UTF-8, so its letters are unknown: rename it")
+        if name.casefold() in spellings and name not in trained:
+            raise DiscoError(
+                f"The class {spellings[name.casefold()]!r} is spelled {name!r} in another split: rename one"
+            )
+    index, splits = {name: label for label, name in enumerate(classes)}, {}
+    for split, files in found.items():
+        rows = sorted((index[name], composed(path), path) for path, name in files.items())
+        paths = [path for _, _, path in rows]
+        # Arrow holds only UTF-8, so the few files with other names go in whole.
+        odd = {path: Path(path).read_bytes() for path in filter(NOT_UTF8.search, paths)}
+        contents, names = list(map(odd.get, paths)), [printable(path) if path in odd else path for path in paths]
+        images = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], ["bytes", "path"])
+        info = datasets.DatasetInfo(features=Features({"image": Image(decode=False)}))
+        table = Dataset(pa.table({"image": images}), info, fingerprint=split)
+        splits[split] = LabelledImages(table, np.arange(len(rows)), np.array([row[0] for row in rows]))
+    return Source(location, classes, splits, origin)
 
 
 def _digits() -> Dataset:
     from sklearn.datasets import load_digits  # slow to import, and only the quickstart needs it
 
     digits = load_digits()
-    images = [PIL.Image.fromarray((grid * 255 / 16).round().astype(np.uint8)) for grid in digits.images]
-    return Dataset.from_dict({"image": images, "label": digits.target})
+    # As PGM files, whose bytes, and so whose roles, depend on no encoder's version.
+    files = [b"P5 8 8 255\n" + (grid * 255 / 16).round().astype(np.uint8).tobytes() for grid in digits.images]
+    return Dataset.from_dict({"image": files, "label": digits.target})
 
 
 def _holds_parquet(folder: Path) -> bool:
@@ -94,7 +112,7 @@ def _read_parquet(folder: Path, settings: SourceSettings) -> dict[str, Dataset]:
 def _read_hub(settings: SourceSettings) -> dict[str, Dataset]:
     name = settings.source
     try:
-        return dict(datasets.load_dataset(name, settings.subset))
+        return dict(datasets.load_dataset(name, settings.subset, revision=settings.revision))
     except Exception as error:  # the Hub client passes on the errors of its HTTP library
         raise DiscoError(
             f"data.source: there is no folder {name}, and it did not load from the Hugging Face Hub: {error}\n"
@@ -119,15 +137,14 @@ def _known_splits(tables: dict[str, Dataset]) -> dict[str, Dataset]:
 
 def _pick_column(table: Dataset, key: str, chosen: str | None, kind: type, usual: tuple[str, ...]) -> str:
     typed = [name for name, feature in table.features.items() if isinstance(feature, kind)]
-    if table.column_names == ["image", "label"] and len(typed) == 1:
-        return typed[0]  # as made from folders or a CSV, whose own columns `chosen` names
     candidates = [chosen] if chosen else [name for name in table.column_names if name.lower() in usual] or typed
     if len(candidates) != 1 or candidates[0] not in table.column_names:
         raise DiscoError(f"Set data.{key} to one of the data's columns: {table.column_names}")
     return candidates[0]
 
 
-def _label_splits(tables: dict[str, Dataset], settings: SourceSettings) -> tuple[list[str], dict[str, LabelledImages]]:
+def _from_tables(location: str, tables: dict[str, Dataset], settings: SourceSettings) -> Source:
+    tables = _known_splits(tables)
     first = tables.get("train", next(iter(tables.values())))
     image = _pick_column(first, "image_column", settings.image_column, Image, ("image", "img"))
     label = _pick_column(first, "label_column", settings.label_column, ClassLabel, ("label", "labels"))
@@ -139,7 +156,19 @@ def _label_splits(tables: dict[str, Dataset], settings: SourceSettings) -> tuple
             log.warning("%d of %d %s rows have no label and are not used", len(table) - len(rows), len(table), split)
         if len(rows):
             splits[split] = LabelledImages(_undecoded(table, image), rows, labels[split][rows])
-    return classes, splits
+    if not splits:
+        raise DiscoError(f"data.source: {location} has no labelled images")
+    origin, column = f"Labels come from the column {label!r}.", settings.split_column or "split"
+    if len(splits) == 1 and column in first.column_names and settings.split_column != "none":
+        (whole,), cells = splits.values(), first.data.column(column).cast("string").to_pylist()
+        names = np.array([SPLIT_NAMES.get(str(cell).lower(), "") for cell in cells])[whole.rows]
+        if "" in names:
+            raise DiscoError(
+                f"The column {column!r} should hold train, validation or test. data.split_column=none passes over it."
+            )
+        splits = {str(name): whole.take(names == name) for name in np.unique(names)}
+        origin += f" Splits come from the column {column!r}."
+    return Source(location, imagenet_synsets_for(classes) or classes, splits, origin)
 
 
 def _read_labels(tables: dict[str, Dataset], column: str) -> tuple[list[str], dict[str, np.ndarray]]:
@@ -149,7 +178,7 @@ def _read_labels(tables: dict[str, Dataset], column: str) -> tuple[list[str], di
     if isinstance(feature, ClassLabel):
         return feature.names, {split: found.fill_null(-1).to_numpy() for split, found in values.items()}
     if not re.fullmatch(r"u?int\d+|(large_)?string|bool", str(getattr(feature, "dtype", ""))):
-        raise DiscoError(f"data.label_column: `{column}` should hold one whole number or name for each image")
+        raise DiscoError(f"data.label_column: `{column}` should hold one whole number or name, and not several labels")
     names = {split: found.cast("string").to_pylist() for split, found in values.items()}
     classes = sort_classes(name for found in names.values() for name in found if name not in (None, "", "-1"))
     index = {name: label for label, name in enumerate(classes)}

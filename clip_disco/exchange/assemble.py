@@ -12,6 +12,7 @@ from torch import Tensor
 
 from clip_disco import store
 from clip_disco.config.use import Assembly
+from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HALVES, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder, read_tensors
@@ -19,11 +20,14 @@ from clip_disco.particles.adapters import AdapterParticles
 
 log = logging.getLogger(__name__)
 
+# PEFT's other initialisations, such as PiSSA, OLoRA, CorDA and LoftQ, change the weights under the adapter.
+ON_UNCHANGED_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
 
 @torch.no_grad()
 def assemble_set(out: Path, given: Sequence[Path], settings: Assembly) -> None:
     folders = [folder for path in given for folder in _adapter_folders(path)]
-    manifest, head = _description(folders, settings.like)
+    manifest, head, seen = _description(folders, settings.like)
     recipe, count = manifest.recipe, len(folders)
     router = recipe.router.model_copy(update={"size": min(recipe.router.size, count)})
     if router.spread and count != recipe.model.particles:
@@ -36,7 +40,7 @@ def assemble_set(out: Path, given: Sequence[Path], settings: Assembly) -> None:
         for index, folder in enumerate(folders):
             for name, places in by_subfolder(sites(particles)).items():
                 _load_adapter(folder / name, places, index)
-        store.save_set(staging, particles, recipe, manifest.data_digest)
+        store.save_set(staging, particles, recipe, manifest.data_digest, seen)
     print(f"Assembled a set of {count} particles in {out}")
 
 
@@ -56,8 +60,8 @@ def _adapter_folders(path: Path) -> list[Path]:
     return folders
 
 
-def _description(folders: list[Path], like: str | None) -> tuple[store.Manifest, dict[str, Tensor]]:
-    """The backbone, classes and head that all the adapters share."""
+def _description(folders: list[Path], like: str | None) -> tuple[store.Manifest, dict[str, Tensor], SeenImages | None]:
+    """The backbone, classes and head that all the adapters share, and the images that any of them trained on."""
     found = [
         (
             folder,
@@ -78,7 +82,8 @@ def _description(folders: list[Path], like: str | None) -> tuple[store.Manifest,
         same_head = head.keys() == other_head.keys() and all(torch.equal(head[name], other_head[name]) for name in head)
         if not (same_head and (other.classes, other.backbone) == (manifest.classes, manifest.backbone)):
             raise DiscoError(f"{folder} has another backbone, class list or head than {first}")
-    return manifest, head
+    others = [other.seen for _, other, _ in found if other.seen and other.seen != manifest.seen]
+    return manifest, head, manifest.seen and manifest.seen.joined(others)
 
 
 def _load_adapter(folder: Path, places: list[Site], particle: int) -> None:
@@ -86,6 +91,11 @@ def _load_adapter(folder: Path, places: list[Site], particle: int) -> None:
         config = dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise DiscoError(f"{folder / CONFIG} is damaged: {error}") from None
+    if (start := config.get("init_lora_weights", True)) not in ON_UNCHANGED_WEIGHTS:
+        raise DiscoError(
+            f"{folder} was initialised with {start!r:.40}, which changes the backbone's own weights, and a set shares "
+            f"one backbone. Convert it to plain LoRA with PEFT's `path_initial_model_for_weight_conversion`."
+        )
     # An adapter may have been made on the whole model, or on its image tower.
     tensors = {
         "visual." + name.removeprefix(PREFIX).removeprefix("visual."): tensor.float()

@@ -1,6 +1,7 @@
 """The `export` command: each particle as a PEFT adapter folder, with the set itself and a model card."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 
 from clip_disco import store
-from clip_disco.config.recipe import AdapterModel
+from clip_disco.config.recipe import AdapterModel, Recipe
 from clip_disco.config.use import Exchange
 from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder
 from clip_disco.particles.adapters import AdapterParticles
+from clip_disco.particles.backbone import LOCAL
 
 
 def export_set(location: str, out: Path, settings: Exchange) -> None:
@@ -44,11 +46,28 @@ def export_set(location: str, out: Path, settings: Exchange) -> None:
 
 
 def _without_paths(manifest: store.Manifest) -> store.Manifest:
-    """An export is for others, who should not learn where this machine keeps its data."""
+    """An export is for others, who should not learn where this machine keeps its data, or whose it is."""
+
+    def name_alone(path: str | None) -> str | None:
+        return f"./{Path(path).name}" if path and Path(path).is_absolute() else path
+
+    def from_home(path: str) -> str:
+        return f"~/{Path(path).relative_to(Path.home())}" if Path(path).is_relative_to(Path.home()) else path
+
     recipe = manifest.recipe
-    source = Path(recipe.data.source)
-    data = recipe.data.model_copy(update={"source": f"./{source.name}"}) if source.is_absolute() else recipe.data
-    return manifest.model_copy(update={"recipe": recipe.model_copy(update={"output_dir": ".", "data": data})})
+    data = recipe.data.model_copy(update={key: name_alone(getattr(recipe.data, key)) for key in ("source", "labels")})
+    # A local backbone keeps its place, or the export would not load here.
+    model = _with_backbone_paths(recipe, from_home)
+    changes = {"output_dir": ".", "init_from": name_alone(recipe.init_from), "data": data, "model": model}
+    return manifest.model_copy(update={"recipe": recipe.model_copy(update=changes)})
+
+
+def _with_backbone_paths(recipe: Recipe, change: Callable[[str], str]) -> AdapterModel:
+    model = recipe.model
+    assert isinstance(model, AdapterModel)
+    if model.backbone.startswith(LOCAL):
+        return model.model_copy(update={"backbone": LOCAL + change(model.backbone.removeprefix(LOCAL))})
+    return model.model_copy(update={"pretrained": model.pretrained and change(model.pretrained)})
 
 
 def _peft_config(places: list[Site], model: AdapterModel) -> dict[str, Any]:
@@ -91,6 +110,8 @@ def _model_card(manifest: store.Manifest, folder: Path, parts: list[str]) -> str
     )
     # As JSON inside a code block, users' text is neither Markdown nor HTML.
     templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")
+    model = _with_backbone_paths(manifest.recipe, lambda path: Path(path).name)
+    is_local = model.backbone.startswith(LOCAL) or (model.pretrained or "").endswith(".safetensors")
     return templates.get_template("model_card.md").render(
-        manifest=manifest, recipe=manifest.recipe, test=test, parts=parts
+        manifest=manifest, recipe=manifest.recipe, model=model, is_local=is_local, test=test, parts=parts
     )

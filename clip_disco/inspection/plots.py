@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from clip_disco.inspection.regions import EXTENT, Regions
 from clip_disco.inspection.survey import Survey
+from clip_disco.terminal import printable
 
 MOST_NAMED_CLASSES = 30
 MOST_CELLS = 1000  # along each side of the confusion matrix; more classes share cells
@@ -42,8 +43,8 @@ def plot_confusion(found: Survey, classes: list[str], path: Path) -> None:
         figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=extent), label="Share of the class")
         axes.set(title=f"Disco, {found.router}: one answer for each image", xlabel="Answer", ylabel="Label")
         if len(classes) <= MOST_NAMED_CLASSES:
-            axes.set_xticks(range(len(classes)), _shortened(classes), rotation=45, ha="right")
-            axes.set_yticks(range(len(classes)), _shortened(classes))
+            axes.set_xticks(range(len(classes)), shortened(classes), rotation=45, ha="right")
+            axes.set_yticks(range(len(classes)), shortened(classes))
             for label, answer, count in found.confusion:
                 colour = "white" if shares[label, answer] > 0.5 else "black"
                 axes.text(answer, label, str(count), ha="center", va="center", fontsize=7, color=colour)
@@ -51,7 +52,7 @@ def plot_confusion(found: Survey, classes: list[str], path: Path) -> None:
 
 
 def plot_regions(regions: Regions, classes: list[str], path: Path) -> None:
-    names = _shortened(classes)
+    names = shortened(classes)
     answered, areas = np.unique(np.stack(list(regions.answers.values())), return_counts=True)
     palette = matplotlib.color_sequences["tab10"]
     coloured = list(dict.fromkeys([*regions.labels, *answered[np.argsort(-areas)].tolist()]))[: len(palette)]
@@ -71,5 +72,5 @@ def plot_regions(regions: Regions, classes: list[str], path: Path) -> None:
         figure.savefig(path)
 
 
-def _shortened(classes: list[str]) -> list[str]:
-    return [name if len(name) <= 24 else name[:23] + "…" for name in classes]
+def shortened(classes: list[str]) -> list[str]:
+    return [name if len(name) <= 24 else name[:23] + "…" for name in map(printable, classes)]

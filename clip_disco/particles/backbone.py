@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import open_clip
 import torch
+from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from open_clip.transformer import VisionTransformer
 
 from clip_disco.config.recipe import AdapterModel, Network
@@ -22,6 +23,7 @@ from clip_disco.particles.tower import Tower
 log = logging.getLogger(__name__)
 
 LOCAL, HUB = "local-dir:", "hf-hub:"
+OPENAI = "openai"
 LOCAL_WEIGHTS = "open_clip_model.safetensors"
 TIMM_VITS = ("vit", "eva", "naflexvit")  # how the names of timm's ViT families start
 
@@ -89,6 +91,33 @@ def _check_pretrained(name: str, pretrained: str, quick_gelu: bool) -> None:
         raise DiscoError(f"model.pretrained: {pretrained} must be a .safetensors file; pickles are not opened")
 
 
+def with_preprocessing(model: AdapterModel) -> AdapterModel:
+    """A file of weights does not say how its images are prepared, so a tag must: the one named, or any if all agree."""
+    name, tags = model.backbone, open_clip.list_pretrained_tags_by_model(model.backbone)
+    if ":" in name or not model.pretrained or open_clip.get_pretrained_cfg(name, model.pretrained):
+        if model.preprocess_as:
+            raise DiscoError("model.preprocess_as is only for a model.pretrained that names a file")
+        return model
+    if model.preprocess_as:
+        if model.preprocess_as not in (OPENAI, *tags):
+            raise DiscoError(f"model.preprocess_as: {model.preprocess_as!r} is neither {OPENAI} nor one of {tags}")
+        return model
+    ways: dict[str, list[str]] = {}
+    for tag in tags:
+        ways.setdefault(str(_preprocessing(name, tag)), []).append(tag)
+    if len(ways) > 1:
+        choices = [f"  model.preprocess_as={found[0]}, like {', '.join(found)}: {way}" for way, found in ways.items()]
+        raise DiscoError("\n".join([f"Weights for {name} differ in their preprocessing. Choose the file's:", *choices]))
+    is_usual = not tags or _preprocessing(name, tags[0]) == _preprocessing(name, OPENAI)
+    return model if is_usual else model.model_copy(update={"preprocess_as": tags[0]})
+
+
+def _preprocessing(name: str, tag: str) -> dict[str, Any]:
+    """A tag that the backbone lacks gives open_clip's defaults, which are OpenAI's."""
+    found = merge_preprocess_dict(PreprocessCfg(), open_clip.get_pretrained_cfg(name, tag))
+    return {key: found[key] for key in ("mean", "std", "interpolation", "resize_mode")}
+
+
 def load_backbone(model: AdapterModel) -> Backbone:
     check_backbone(model)
     brings_weights = model.backbone.startswith((LOCAL, HUB))
@@ -101,6 +130,7 @@ def load_backbone(model: AdapterModel) -> Backbone:
                 model.backbone,
                 pretrained=None if brings_weights else model.pretrained,
                 require_pretrained=brings_weights,
+                force_preprocess_cfg=model.preprocess_as and _preprocessing(model.backbone, model.preprocess_as),
             )
         except Exception as error:  # open_clip passes on the errors of the Hub client and of safetensors
             raise DiscoError(f"Cannot load the backbone {model.backbone}: {error}") from None

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from clip_disco.config.recipe import Recipe
+from clip_disco.config.recipe import DataSettings, Recipe
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
 from clip_disco.particles.base import Particles
@@ -44,16 +44,32 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def differences(saved: dict[str, Any], wanted: dict[str, Any]) -> str:
+    # An earlier release's run lacks the newer keys, and had OpenAI's preprocessing for any file of weights.
+    defaults = {f"data.{key}": DataSettings.model_fields[key].default for key in ("validation_share", "test_share")}
+    saved, wanted = (
+        defaults | run | {"model.preprocess_as": run.get("model.preprocess_as") or "openai"} for run in (saved, wanted)
+    )
     changed = [key for key in saved | wanted if saved.get(key) != wanted.get(key)]
     return ", ".join("other images or labels" if key == "data" else f"{key}={saved.get(key)}" for key in changed[:5])
+
+
+def unfinished_settings(folder: Path) -> dict[str, Any]:
+    """Those of the run whose checkpoint is in `folder`. `Checkpoint` judges whether it is whole."""
+    try:
+        with safe_open(folder / CHECKPOINT, "pt") as file:
+            return dict(json.loads(file.metadata()["notes"])["run"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+        return {}
 
 
 class Checkpoint:
     """Loads what an earlier try at the same run left. Only the main process `writes`."""
 
-    def __init__(self, folder: Path, recipe: Recipe, data_digest: str, writes: bool) -> None:
+    def __init__(self, folder: Path, recipe: Recipe, data_digest: str, writes: bool, by_order: bool = False) -> None:
         self.path, self._writes, self._period = folder / CHECKPOINT, writes, recipe.train.checkpoint_seconds
         self._run, self._saved_at = decisive_settings(recipe) | {"data": data_digest}, time.monotonic()
+        if by_order:  # the lack of this key marks a run whose images are divided as in formats 1 and 2
+            del self._run["data.test_share"]
         self._tensors: dict[str, Tensor] = {}
         self.notes: dict[str, Any] = {}  # empty, unless the run resumes
         if self.path.exists():

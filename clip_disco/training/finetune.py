@@ -1,63 +1,143 @@
 """The `finetune` command: a recipe -> a saved set, with its test accuracy."""
 
+import hashlib
 import logging
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
-from torch import Tensor
+from accelerate.utils import InitProcessGroupKwargs, gather_object
 
 from clip_disco import store
-from clip_disco.config.recipe import AdapterModel, Precision, Recipe
-from clip_disco.data.batches import Batches
-from clip_disco.data.roles import Roles, assign_roles, source_digest
-from clip_disco.data.sources import Source, open_source
+from clip_disco.config.recipe import Recipe
+from clip_disco.data.seen import SeenImages
+from clip_disco.data.sources import open_source
+from clip_disco.data.splits import Splits, divide, limited, without_repeats
+from clip_disco.data.summary import check_trainable, print_splits
 from clip_disco.errors import DiscoError
 from clip_disco.files import sole_writer
-from clip_disco.hardware import join_processes, resolve_precision
-from clip_disco.intervals import accuracy_estimate, paired_difference
-from clip_disco.particles.prepared import Prepares
-from clip_disco.routing import router_for
-from clip_disco.terminal import print_table
-from clip_disco.training.checkpoint import Checkpoint, decisive_settings, differences
-from clip_disco.training.loop import train
-from clip_disco.training.measure import HeldOut, Scores
-from clip_disco.training.metrics import MetricsLog, check_trackers
-from clip_disco.training.spread import calibrate_spread
-from clip_disco.training.start import checked, new_particles
+from clip_disco.hardware import LONGEST_WAIT, join_processes
+from clip_disco.training.checkpoint import Checkpoint, decisive_settings, differences, unfinished_settings
+from clip_disco.training.continuation import Parent, with_absolute_parent
+from clip_disco.training.earlier_sets import divide_by_order, find_own
+from clip_disco.training.metrics import check_trackers
+from clip_disco.training.run import train_and_save
+from clip_disco.training.start import checked, with_head
 
 log = logging.getLogger(__name__)
 
+MOST_LISTED_CLASSES = 30
 
-def finetune(recipe: Recipe) -> None:
-    folder = Path(recipe.output_dir).expanduser()
-    recipe = checked(recipe)
-    check_trackers(recipe.train.log_with)
-    # Particles run their own autocast, so that training and answering share one bf16 path. The loop
-    # splits each batch itself, whatever the launcher's settings say.
-    trackers = {"log_with": recipe.train.log_with, "project_dir": folder / "logs"} if recipe.train.log_with else {}
-    accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", **trackers)
-    accelerator.gradient_accumulation_steps = 1
-    join_processes(accelerator, recipe.train.threads)
+
+def finetune(recipe: Recipe) -> Path:
+    """Train on the recipe's own source, and return the set's folder."""
+    recipe = with_absolute_parent(checked(recipe))
+    accelerator, earlier = _accelerator(recipe), _earlier_run(recipe)
+    # A run that an earlier release began, or finished, keeps that release's division of its images.
+    old_digest = None if "data.test_share" in earlier else earlier.get("data")
     with accelerator.local_main_process_first():
-        source = open_source(recipe.data)
+        parent = Parent.of(recipe)
+        source, is_old = (
+            find_own(recipe.data, old_digest, allow_added=False) if old_digest else (open_source(recipe.data), False)
+        )
     recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"source": source.location})})
-    digest, roles = source_digest(source), _limited_roles(source, recipe)
+    if is_old:
+        classes, splits = source.classes, divide_by_order(source)
+    else:
+        check_trainable(source, parent.manifest.classes if parent else ())
+        classes = parent.extended(source.classes) if parent else source.classes
+        splits = divide(source, recipe.data, parent.seen if parent and parent.seen.pinned else None)
+        splits = Splits(
+            *(images.relabel(source.classes, classes) if len(images) else images for images in vars(splits).values())
+        )
+    folder = train_set(
+        recipe, classes, splits, origin=source.origin, parent=parent, old_digest=old_digest if is_old else None
+    )
+    accelerator.end_training()
+    return folder
+
+
+def train_set(
+    recipe: Recipe,
+    classes: list[str],
+    splits: Splits,
+    *,
+    origin: str = "",
+    parent: Parent | None = None,
+    old_digest: str | None = None,
+) -> Path:
+    """Train on these images, labelled by `classes`, and save the set in the recipe's `output_dir`.
+
+    The recipe's limits on images apply, but its `data.source` is not opened, and only a `parent` is gone on from.
+    A run that was cut off resumes, and one that has finished is left alone.
+    """
+    folder, accelerator = Path(recipe.output_dir).expanduser(), _accelerator(recipe)
+    trainable = _earlier_run(recipe).get("model.head.trainable")
+    if trainable is None and parent and decisive_settings(parent.manifest.recipe).get("model.head.trainable"):
+        trainable = True
+    recipe = with_head(recipe if parent else recipe.model_copy(update={"init_from": None}), classes, trainable)
+    seen, whole = None, replace(splits, train=splits.train.first(recipe.data.train_images))
+    if not old_digest:
+        inherited = parent.seen if parent else None
+        whole = without_repeats(whole, inherited)
+        seen = SeenImages.of(vars(whole), inherited, pinned=bool(inherited and inherited.pinned))
+    splits = limited(whole, recipe.data)
+    digest = old_digest or _digest(classes, splits)
+    if accelerator.is_main_process:
+        print_splits(classes, splits, [origin], MOST_LISTED_CLASSES)
+    _warn_of_gaps(classes, splits, whole)
 
     with sole_writer(folder) if accelerator.is_main_process else nullcontext():
-        checkpoint = Checkpoint(folder, recipe, digest, writes=accelerator.is_main_process)
+        checkpoint = Checkpoint(folder, recipe, digest, accelerator.is_main_process, by_order=bool(old_digest))
         if len(set(gather_object([checkpoint.notes.get("progress", {}).get("step")]))) > 1:
             raise DiscoError(f"Only some processes find {checkpoint.path}: output_dir must be shared among them")
         if not recipe.overwrite and _is_finished(folder, recipe, digest) and not checkpoint.notes:
             log.info("%s already holds this recipe's finished set. overwrite=true trains it again.", folder)
         else:
-            _train_and_save(recipe, source.classes, roles, digest, checkpoint, accelerator)
-    accelerator.end_training()
+            train_and_save(recipe, classes, splits, digest, seen, parent, checkpoint, accelerator)
+    for tracker in accelerator.trackers:
+        tracker.finish()
+    return folder
+
+
+def _accelerator(recipe: Recipe) -> Accelerator:
+    check_trackers(recipe.train.log_with)
+    logs = Path(recipe.output_dir).expanduser() / "logs"
+    trackers = {"log_with": recipe.train.log_with, "project_dir": logs} if recipe.train.log_with else {}
+    # Particles run their own autocast, so that training and answering share one bf16 path. The loop
+    # splits each batch itself, whatever the launcher's settings say.
+    patience = InitProcessGroupKwargs(timeout=LONGEST_WAIT)
+    accelerator = Accelerator(
+        cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[patience], **trackers
+    )
+    accelerator.gradient_accumulation_steps = 1
+    join_processes(accelerator, recipe.train.threads)
+    return accelerator
+
+
+def _earlier_run(recipe: Recipe) -> dict[str, Any]:
+    """The settings of the run in `output_dir` that this one may resume or repeat."""
+    folder = Path(recipe.output_dir).expanduser()
+    if (unfinished := unfinished_settings(folder)) or recipe.overwrite or not (folder / store.MANIFEST).exists():
+        # With `overwrite`, only a run on the very same settings is resumed.
+        wanted = decisive_settings(recipe) | {key: unfinished.get(key) for key in ("data", "model.head.trainable")}
+        return {} if recipe.overwrite and differences(unfinished, wanted) else unfinished
+    manifest = store.read_manifest(folder)
+    saved = decisive_settings(manifest.recipe) | {"data": manifest.data_digest}
+    return {key: value for key, value in saved.items() if manifest.seen or key != "data.test_share"}
+
+
+def _digest(classes: list[str], splits: Splits) -> str:
+    digest = hashlib.sha256(repr(classes).encode())
+    for images in vars(splits).values():
+        digest.update(
+            b"%d:" % len(images) + images.keys().astype("<u8").tobytes() + images.labels.astype("<i8").tobytes()
+        )
+    return digest.hexdigest()
 
 
 def _is_finished(folder: Path, recipe: Recipe, digest: str) -> bool:
@@ -76,111 +156,16 @@ def _is_finished(folder: Path, recipe: Recipe, digest: str) -> bool:
     return True
 
 
-def _train_and_save(
-    recipe: Recipe, classes: list[str], roles: Roles, digest: str, checkpoint: Checkpoint, accelerator: Accelerator
-) -> None:
-    folder, device = checkpoint.path.parent, accelerator.device
-    precision = resolve_precision(recipe.train.precision, device)
-    with accelerator.local_main_process_first():
-        particles = new_particles(recipe, classes, roles.train, device)
-    data = Batches(roles.train, particles.preprocess, device, workers=recipe.data.workers, keep=True, fills=True)
-    data.unreadable |= dict(checkpoint.notes.get("unreadable", ()))
-    validation = HeldOut("validation", roles.validation, particles, recipe, accelerator)
-    test = HeldOut("test", roles.test, particles, recipe, accelerator)
-    untrained = test.score_untrained() if test.size and isinstance(recipe.model, AdapterModel) else None
-
-    for module in particles.modules():
-        if isinstance(module, Prepares):
-            module.forget()  # the test's fp32 copies would stay in memory all through the training
-
-    log.info(
-        "Training %d particles with %s on %s in %s",
-        particles.count,
-        recipe.train.objective,
-        device,
-        precision,
-    )
-    record = MetricsLog(folder, recipe, accelerator, checkpoint.notes.get("log"))
-    kept_step = train(particles, data, validation, recipe, precision, accelerator, record, checkpoint)
-    if recipe.router.policy == "gated" and recipe.router.spread is None and particles.count > 1:
-        recipe = _with_spread(recipe, validation, precision, record)
-    if accelerator.is_main_process:
-        store.save_set(folder, particles, recipe, digest)
-    chosen_by = "validation" if validation.size else "last step"
-    record({"event": "saved", "step": kept_step, "chosen_by": chosen_by, "precision": precision})
-    log.info("Saved the weights of step %d (chosen by: %s) in %s", kept_step, chosen_by, folder)
-
-    if test.size:
-        particles.load_own_state(store.stored_state(particles, recipe))  # report on the weights as rounded
-        _report_test(test.score(recipe.router, "fp32"), untrained, recipe, record)
-    _report_unreadable([data, validation.batches, test.batches], record)
-    checkpoint.remove()  # last, so that a run cut off after its save still reports on a rerun
-
-
-def _report_unreadable(used: list[Batches], record: MetricsLog) -> None:
-    if errors := sorted(set(gather_object([error for batches in used for error in batches.unreadable.values()]))):
-        record({"event": "unreadable", "images": len(errors), "errors": errors})
-        log.warning("%d unreadable images were left out. %s names them all.", len(errors), record.path)
-
-
-def _limited_roles(source: Source, recipe: Recipe) -> Roles:
-    whole, data = assign_roles(source), recipe.data
-    roles = Roles(
-        whole.train.first(data.train_images),
-        whole.validation.first(data.validation_images),
-        whole.test.first(data.test_images),
-    )
-    if not len(roles.train):
-        raise DiscoError(f"data.source: {source.location} has no training images")
-    if len(source.classes) < 2:
-        raise DiscoError(f"data.source: a classifier needs two classes or more, but found {source.classes}")
-    sizes = np.bincount(roles.train.labels, minlength=len(source.classes))
-    log.info(
-        "%d classes, with %d to %d training images each; %d train, %d validation and %d test images",
-        *(len(sizes), sizes.min(), sizes.max(), len(roles.train), len(roles.validation), len(roles.test)),
-    )
-    if unseen := [name for name, size in zip(source.classes, sizes, strict=True) if not size]:
-        log.warning("%d classes have no training images, such as %s", len(unseen), unseen[:5])
-    if not len(roles.validation):
-        reason = "data.validation_images is 0" if len(whole.validation) else "the classes are too small"
+def _warn_of_gaps(classes: list[str], splits: Splits, whole: Splits) -> None:
+    if not len(splits.train):
+        raise DiscoError("There are no training images")
+    sizes = np.bincount(splits.train.labels, minlength=len(classes))
+    if unseen := [name for name, size in zip(classes, sizes, strict=True) if not size]:
+        log.warning(
+            "%d classes have no training images, and may never be answered, such as %s", len(unseen), unseen[:5]
+        )
+    if not len(splits.validation):
+        reason = "data.validation_images is 0" if len(whole.validation) else "too few images are held out"
         log.warning("No validation images, as %s: the last weights will be kept", reason)
     if not len(whole.test):
-        log.warning("No test images, as the classes are too small: no accuracy will be reported")
-    return roles
-
-
-def _with_spread(recipe: Recipe, validation: HeldOut, precision: Precision, record: MetricsLog) -> Recipe:
-    if not validation.size:
-        log.warning("router.spread stays 0, as only validation images can calibrate it. This weakens the defence.")
-        return recipe
-    log.info("Calibrating router.spread on %d validation images", validation.size)
-    found = calibrate_spread(validation, recipe, precision)
-    record({"event": "calibrated", "spread": found.level, "drop": found.drop})
-    log.info("router.spread is %.3g, for %.2f points of validation accuracy", found.level, 100 * found.drop)
-    if not found.level:
-        log.warning(
-            "router.clean_drop left no room for a spread, which weakens the defence: these adapters lose accuracy "
-            "when blended in one pass. Raise it for more noise. router.policy=subset keeps the accuracy, but can be "
-            "far easier to attack."
-        )
-    return recipe.model_copy(update={"router": recipe.router.model_copy(update={"spread": found.level})})
-
-
-def _report_test(scores: Scores, untrained: Tensor | None, recipe: Recipe, record: MetricsLog) -> None:
-    accuracy = accuracy_estimate(scores.routed)
-    entry: dict[str, Any] = {"event": "test", **scores.summary(), "interval": [accuracy.low, accuracy.high]}
-    router = router_for(recipe.router, recipe.model.particles)
-    lines = {f"Disco, {router}": accuracy, "All particles": accuracy_estimate(scores.ensemble)}
-    if recipe.model.particles > 1:
-        cost = paired_difference(scores.routed, scores.ensemble)
-        lines["Disco against all particles, paired"] = cost
-        entry["against_ensemble"] = asdict(cost)
-    if untrained is not None and isinstance(recipe.model, AdapterModel):
-        name = "class means" if recipe.model.head.trainable else "zero-shot"
-        before, gain = accuracy_estimate(untrained), paired_difference(scores.routed, untrained)
-        lines |= {f"Before training ({name})": before, "Disco's gain, paired": gain}
-        entry |= {"before_training": asdict(before), "gain": asdict(gain)}
-    record(entry)
-    if record.enabled:
-        title = f"Accuracy of the saved set on {len(scores.routed)} test images"
-        print_table(title, ["Model", "Accuracy (95% interval)"], list(lines.items()))
+        log.warning("No test images, as too few images are held out: no accuracy will be reported")

@@ -18,6 +18,8 @@ from clip_disco.training.checkpoint import decisive_settings
 
 log = logging.getLogger(__name__)
 
+UNFINISHED = "metrics.unfinished.jsonl"
+
 
 def check_trackers(names: list[str]) -> None:
     """Accelerate would pass over a tracker that is not installed without a word."""
@@ -30,12 +32,17 @@ class MetricsLog:
     """One JSON object on each line, written by the main process as things happen.
 
     A resumed run gives the `position` of its checkpoint, and the lines after that are written again.
+    While a finished set is in the folder, its log stays, and this one has another name until `take_over`.
     """
 
     def __init__(self, folder: Path, recipe: Recipe, accelerator: Accelerator, position: list[Any] | None) -> None:
         self.path, self.enabled, self.accelerator = folder / store.METRICS, accelerator.is_main_process, accelerator
         length, seconds = position or (0, 0.0)
         self.start, self.step = time.monotonic() - seconds, 0
+        if self.enabled and not position:
+            set_aside(folder / UNFINISHED)
+        if (folder / UNFINISHED).exists() if position else (folder / store.MANIFEST).exists():
+            self.path = folder / UNFINISHED
         if self.enabled and not position:
             set_aside(self.path)
         elif self.enabled and self.path.exists():
@@ -46,6 +53,14 @@ class MetricsLog:
                 for key, value in decisive_settings(recipe).items()
             }
             accelerator.init_trackers("clip_disco", settings)
+
+    def take_over(self) -> None:
+        """Once the new set is saved."""
+        final = self.path.with_name(store.METRICS)
+        if self.enabled and self.path != final:
+            set_aside(final)
+            self.path.rename(final)
+        self.path = final
 
     def position(self) -> list[Any]:
         return [self.path.stat().st_size if self.path.exists() else 0, time.monotonic() - self.start]

@@ -1,16 +1,21 @@
 """Untrained particles for a recipe."""
 
+import logging
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from clip_disco.config.recipe import AdapterModel, CnnModel, Recipe
+from clip_disco.config.recipe import AdapterModel, CnnModel, HeadSettings, Recipe
 from clip_disco.data.batches import Batches
-from clip_disco.data.class_names import class_words
+from clip_disco.data.class_names import class_words, mean_nothing
 from clip_disco.data.labelled import LabelledImages
-from clip_disco.data.roles import place_in_class
+from clip_disco.data.splits import place_in_class
 from clip_disco.particles.base import Particles
 from clip_disco.particles.cnn import CnnParticles
 from clip_disco.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 IMAGES_PER_CLASS_MEAN = 16
 
@@ -19,10 +24,26 @@ def checked(recipe: Recipe) -> Recipe:
     """Refuse an unusable backbone before any data or weights download, and make its paths absolute."""
     if isinstance(recipe.model, CnnModel):
         return recipe
-    from clip_disco.particles.backbone import check_backbone, with_absolute_paths  # imports open_clip
+    from clip_disco.particles.backbone import check_backbone, with_absolute_paths, with_preprocessing  # slow
 
     model = with_absolute_paths(recipe.model)
     check_backbone(model)
+    return recipe.model_copy(update={"model": with_preprocessing(model)})
+
+
+def with_head(recipe: Recipe, classes: list[str], earlier: bool | None) -> Recipe:
+    """Settle `model.head.trainable`. `earlier` is what the run or the set that this one goes on from had."""
+    if isinstance(recipe.model, CnnModel):
+        return recipe
+    head = recipe.model.head
+    # The user's own template may give numbers a meaning, as the quickstart's does for digits.
+    lacks_words = head.templates == HeadSettings().templates and mean_nothing(classes, head.descriptions)
+    trainable = next(choice for choice in (head.trainable, earlier, lacks_words) if choice is not None)
+    if lacks_words and not trainable:
+        log.warning("Class names such as %s say nothing to CLIP. model.head.trainable=true suits them.", classes[:3])
+    elif lacks_words and head.trainable is None:
+        log.info("Class names such as %s say nothing to CLIP, so the head is trained", classes[:3])
+    model = recipe.model.model_copy(update={"head": head.model_copy(update={"trainable": trainable})})
     return recipe.model_copy(update={"model": model})
 
 
@@ -30,11 +51,15 @@ def new_particles(recipe: Recipe, classes: list[str], train: LabelledImages, dev
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
         if isinstance(recipe.model, CnnModel):
-            return CnnParticles(recipe.model, classes).to(device)
-        return _new_adapters(recipe.model, classes, train, device)
+            particles = CnnParticles(recipe.model, classes)
+            particles.preprocess = particles.preprocess.model_copy(update={"bits": recipe.data.bits})
+            return particles.to(device)
+        return _new_adapters(recipe.model, classes, train, device, recipe.data.bits)
 
 
-def _new_adapters(model: AdapterModel, classes: list[str], train: LabelledImages, device: torch.device) -> Particles:
+def _new_adapters(
+    model: AdapterModel, classes: list[str], train: LabelledImages, device: torch.device, bits: int | None
+) -> Particles:
     # open_clip takes seconds to import, and CNNs do without it.
     from clip_disco.particles.adapters import AdapterParticles
     from clip_disco.particles.backbone import load_backbone
@@ -42,6 +67,7 @@ def _new_adapters(model: AdapterModel, classes: list[str], train: LabelledImages
 
     words = [] if model.head.trainable else class_words(classes, model.head.descriptions)
     backbone = load_backbone(model)
+    backbone = replace(backbone, preprocess=backbone.preprocess.model_copy(update={"bits": bits}))
     if model.head.trainable:
         examples = train.take(np.flatnonzero(place_in_class(train.labels) < IMAGES_PER_CLASS_MEAN))
         head = class_mean_head(backbone, Batches(examples, backbone.preprocess, device), len(classes))
