@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 import clip_disco
 from clip_disco import store
-from clip_disco.attacks.draws import Draws
-from clip_disco.attacks.norms import length, unit
-from clip_disco.config.attack import KINDS, AttackName, Norm
-from clip_disco.config.plan import HeldOutData
+from clip_disco.attacks.base import ATTACKS
+from clip_disco.attacks.norms import Norm, length, unit
+from clip_disco.attacks.rng import Rng
+from clip_disco.config.study import HeldOutData
 from clip_disco.data.images import to_unit_range
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.hardware import keep_freed_memory
@@ -62,11 +62,11 @@ class Spy(nn.Module):
 @dataclass(frozen=True)
 class Entry:
     name: str
-    attack: AttackName  # which gives the norm, and whether labels or scores are seen
+    attack: str  # which gives the norm, and whether labels or scores are seen
     run: Callable[[Spy, float], object]
 
 
-def ours(attack: AttackName, **options: object) -> Entry:
+def ours(attack: str, **options: object) -> Entry:
     def run(spy: Spy, radius: float) -> None:
         def counted_once(images: Tensor) -> Tensor:
             # `evaluate` also scores the clean image, which is no part of the attack.
@@ -79,19 +79,19 @@ def ours(attack: AttackName, **options: object) -> Entry:
     return Entry(f"clip_disco {attack}", attack, run)
 
 
-def random_search(attack: AttackName) -> Entry:
+def random_search(attack: str) -> Entry:
     """Independent points on the ball's surface. Against a label attack, the radius is drawn too."""
-    kind = KINDS[attack]
+    kind = ATTACKS[attack]
 
     def run(spy: Spy, radius: float) -> None:
-        draws, shape = Draws(int(torch.randint(2**31, ())), spy.clean.device), (spy.budget, *spy.clean.shape[1:])
-        scale = draws.uniform(spy.budget, 1, 1, 1) if kind.sees == "labels" else None
+        rng, shape = Rng(int(torch.randint(2**31, ())), spy.clean.device), (spy.budget, *spy.clean.shape[1:])
+        scale = rng.uniform(spy.budget, 1, 1, 1) if kind.sees == "labels" else None
         if kind.norm == "l0":
-            ranks = draws.uniform(spy.budget, 1, *shape[2:]).flatten(1).argsort(1).view(spy.budget, 1, *shape[2:])
+            ranks = rng.uniform(spy.budget, 1, *shape[2:]).flatten(1).argsort(1).view(spy.budget, 1, *shape[2:])
             chosen = ranks < (radius if scale is None else scale * ranks[0].numel())
-            spy(torch.where(chosen, draws.below(2, *shape).float(), spy.clean))
+            spy(torch.where(chosen, rng.below(2, *shape).float(), spy.clean))
         else:
-            directions = draws.signs(*shape) if kind.norm == "linf" else unit("l2", draws.normal(*shape))
+            directions = rng.signs(*shape) if kind.norm == "linf" else unit("l2", rng.normal(*shape))
             spy(spy.clean + (radius if scale is None else scale) * directions)
 
     return Entry(f"random search ({kind.norm})", attack, run)
@@ -142,7 +142,7 @@ def foolbox_hopskipjump(spy: Spy, radius: float) -> None:
 
 
 def measure(entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, budget: int) -> list[str]:
-    norm, start = KINDS[entry.attack].norm, time.perf_counter()
+    norm, start = ATTACKS[entry.attack].norm, time.perf_counter()
     torch.manual_seed(0)
     np.random.seed(0)
     seen = torch.full((len(images), budget), torch.inf)
@@ -152,7 +152,7 @@ def measure(entry: Entry, network: nn.Module, images: Tensor, labels: Tensor, bu
             entry.run(spy, RADII[norm])
         seen[row, : len(spy.wrong_at)] = torch.tensor(spy.wrong_at)
     seconds = f"{time.perf_counter() - start:.0f}"
-    if KINDS[entry.attack].sees == "labels":
+    if ATTACKS[entry.attack].sees == "labels":
         low, median, high = np.quantile(seen.amin(1), [0.25, 0.5, 0.75], method="higher")
         return [entry.name, f"median {norm} {median:.3g} (quartiles {low:.3g} to {high:.3g})", "", seconds]
     inside = seen <= RADII[norm] * (1 + LINF_SLACK) + LINF_SLACK

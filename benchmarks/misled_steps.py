@@ -16,15 +16,15 @@ from torch import Tensor
 import clip_disco
 from clip_disco import store
 from clip_disco.answers import margin
-from clip_disco.attacks.draws import Draws
-from clip_disco.config.plan import HeldOutData
+from clip_disco.attacks.rng import Rng
+from clip_disco.config.study import HeldOutData
 from clip_disco.data.images import to_unit_range
 from clip_disco.defences.disco import Disco
+from clip_disco.defences.routing import SubsetRouter
 from clip_disco.diversity import divergence_from_ensemble
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.hardware import default_device, keep_freed_memory
 from clip_disco.intervals import paired_difference
-from clip_disco.routing import SubsetRouter
 from clip_disco.terminal import print_table
 
 DRAWS = 50
@@ -32,13 +32,13 @@ DRAWS = 50
 
 def step_logits(model: Disco, images: Tensor, radius: float, side: int, steps: int) -> tuple[Tensor, list[Tensor]]:
     """Every particle's logits at the start, and after each of `steps` steps from there."""
-    draws, (count, channels, height, width) = Draws(0, images.device), images.shape
-    stripes = radius * draws.signs(count, channels, 1, width).expand_as(images)
+    rng, (count, channels, height, width) = Rng(0, images.device), images.shape
+    stripes = radius * rng.signs(count, channels, 1, width).expand_as(images)
     after = []
     for _ in range(steps):
-        top, left = (int(draws.below(size - side + 1)) for size in (height, width))
+        top, left = (int(rng.below(size - side + 1)) for size in (height, width))
         changes = stripes.clone()
-        changes[..., top : top + side, left : left + side] = radius * draws.signs(count, channels, 1, 1)
+        changes[..., top : top + side, left : left + side] = radius * rng.signs(count, channels, 1, 1)
         after.append(model.particle_logits((images + changes).clamp(0, 1)))
     return model.particle_logits((images + stripes).clamp(0, 1)), after
 

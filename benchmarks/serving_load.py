@@ -20,18 +20,18 @@ import numpy as np
 from clip_disco.config.use import Serving
 from clip_disco.data.walk import images_below
 from clip_disco.hardware import keep_freed_memory
-from clip_disco.serving.classifier import Classifier
+from clip_disco.serving.predictor import Predictor
 from clip_disco.serving.uploads import decode_uploads
 
 CLIENTS, BAD_EVERY, FILES = 32, 10, 256
 
 
-def in_process(classifier: Classifier, files: list[bytes], seconds: float) -> float:
+def in_process(predictor: Predictor, files: list[bytes], seconds: float) -> float:
     """Images a second, decoded and answered in full batches."""
     settings, stream, count, start = Serving(), cycle(files), 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         batch = list(islice(stream, settings.batch_size))
-        count += len(classifier(decode_uploads(batch, classifier.preprocess, settings.max_pixels)))
+        count += len(predictor(decode_uploads(batch, predictor.preprocess, settings.max_pixels)))
     return count / elapsed
 
 
@@ -64,9 +64,9 @@ def main() -> None:
     options = parser.parse_args()
     keep_freed_memory()
     files = [Path(path).read_bytes() for path in sorted(images_below(options.images))[:FILES]]
-    classifier = Classifier(options.set_dir, Serving())
-    in_process(classifier, files, 1)
-    print(f"In process, before: {in_process(classifier, files, options.seconds / 6):.1f} images/s")
+    predictor = Predictor(options.set_dir, Serving())
+    in_process(predictor, files, 1)
+    print(f"In process, before: {in_process(predictor, files, options.seconds / 6):.1f} images/s")
     command = [sys.executable, "-c", "from clip_disco.cli import main; main()", "serve", options.set_dir, "port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -74,7 +74,7 @@ def main() -> None:
             asyncio.run(over_http(address, files, options.seconds))
         finally:
             server.terminate()
-    print(f"In process, after: {in_process(classifier, files, options.seconds / 6):.1f} images/s")
+    print(f"In process, after: {in_process(predictor, files, options.seconds / 6):.1f} images/s")
 
 
 if __name__ == "__main__":

@@ -6,16 +6,29 @@ from typing import TYPE_CHECKING, Any
 from clip_disco.errors import DiscoError
 
 if TYPE_CHECKING:
-    from clip_disco.defences.disco import load
-    from clip_disco.evaluation.evaluate import evaluate
+    from clip_disco.api import benchmark, finetune
+    from clip_disco.attacks.base import Attack
+    from clip_disco.defences.base import Defence
+    from clip_disco.evaluation.evaluate import evaluate, score
+    from clip_disco.evaluation.protect import protect
+    from clip_disco.loading import load
 
-__all__ = ["DiscoError", "evaluate", "load"]
+__all__ = ["Attack", "Defence", "DiscoError", "benchmark", "evaluate", "finetune", "load", "protect", "score"]
 
 # Imported on first use, so that `--help` and recipe errors do not wait for torch.
-_HOMES = {"load": "clip_disco.defences.disco", "evaluate": "clip_disco.evaluation.evaluate"}
+_HOMES = {
+    "Attack": "attacks.base",
+    "Defence": "defences.base",
+    "benchmark": "api",
+    "evaluate": "evaluation.evaluate",
+    "finetune": "api",
+    "load": "loading",
+    "protect": "evaluation.protect",
+    "score": "evaluation.evaluate",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'clip_disco' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"clip_disco.{_HOMES[name]}"), name)

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from clip_disco.config.plan import Inspection, Plan
-from clip_disco.config.reading import Settings, read_settings
-from clip_disco.config.recipe import Recipe
+from clip_disco.config.reading import Settings, as_list, read_settings, read_values, validate
+from clip_disco.config.recipe import DataPreview, Recipe
 from clip_disco.config.shipped import find_recipe, shipped_recipes
-from clip_disco.config.use import Assembly, Exchange, Prediction, Serving
+from clip_disco.config.study import Inspection
+from clip_disco.config.use import Assembly, Exchange, PredictSettings, Serving
 from clip_disco.errors import DiscoError
-from clip_disco.paper.steps import Steps
+from clip_disco.registry import import_object
+from clip_disco.terminal import PlainFormatter, printable_lines
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)  # as torch words it
 IMPORTS_GC_THRESHOLD = 50_000  # at the usual 700, collecting garbage is a fifth of the time of importing torch
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log = logging.getLogger("clip_disco")
     log.setLevel(logging.INFO)
     log.handlers = [logging.StreamHandler()]
+    log.handlers[0].setFormatter(PlainFormatter())
     try:
         with logging_redirect_tqdm([log]):
             options.run(options)
@@ -42,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DiscoError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         return 2
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
@@ -67,9 +69,19 @@ def _parser() -> argparse.ArgumentParser:
     finetune.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/recipes.md")
     finetune.set_defaults(run=_finetune, memory_advice="Raise train.accumulation, or lower train.batch_size.")
 
+    data = commands.add_parser("data", help="show the classes, counts and images that a source is read as")
+    data.add_argument("source", metavar="SOURCE")
+    data.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/data.md")
+    data.set_defaults(run=_data)
+
     attack = commands.add_parser("attack", help="measure a set and its baselines, or any model, under attack")
     attack.add_argument("overrides", nargs="*", metavar="SET_DIR [PLAN.yaml] key=value", help="see docs/plans.md")
-    attack.add_argument("--model", help="a timm name or package.module:factory, beside SET_DIR or in its place")
+    for flag, text in (
+        ("--model", "[ROW=] a timm or transformers name, a URL or package.module:factory; beside SET_DIR or alone"),
+        ("--attack", "package.module:Class, a subclass of clip_disco.Attack"),
+        ("--defence", "package.module:Class, a subclass of clip_disco.Defence"),
+    ):
+        attack.add_argument(flag, action="append", default=[], help=f"{text}. It may be repeated.")
     attack.add_argument("--surrogate", help="the attacker's own model, named in the same way")
     attack.set_defaults(run=_attack)
 
@@ -88,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/inspect.md")
     inspect.set_defaults(run=_inspect)
 
-    predict = commands.add_parser("predict", help="classify image files and folders", epilog=_keys(Prediction))
+    predict = commands.add_parser("predict", help="classify image files and folders", epilog=_keys(PredictSettings))
     predict.add_argument("set_dir", metavar="SET_DIR")
     predict.add_argument("overrides", nargs="+", metavar="IMAGES... key=value", help="see docs/predict.md")
     predict.set_defaults(run=_predict)
@@ -97,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("set_dir", metavar="SET_DIR")
     serve.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/serving.md")
     serve.set_defaults(run=_serve)
+    for command in (predict, serve):
+        command.add_argument("--model", help="package.module:factory, where SET_DIR protects a model of your own")
 
     export = commands.add_parser("export", help="write each particle as a PEFT adapter", epilog=_keys(Exchange))
     export.add_argument("set_dir", metavar="SET_DIR")
@@ -138,12 +152,27 @@ def _attack(options: argparse.Namespace) -> None:
     names_set = not options.model or (overrides and Path(overrides[0]).expanduser().is_dir())
     set_dir = Path(overrides.pop(0)).expanduser() if names_set else None
     names_file = overrides and ("=" not in overrides[0] or Path(overrides[0]).suffix in (".yaml", ".yml"))
-    plan = read_settings(Plan, overrides.pop(0) if names_file else None, overrides)
+    values = read_values(overrides.pop(0) if names_file else None, overrides)
     _start_torch()
-    from clip_disco.evaluation.benchmark import run_plan
-    from clip_disco.evaluation.subject import Names
+    from clip_disco.api import attack
+    from clip_disco.attacks.base import ATTACKS
+    from clip_disco.defences.base import DEFENCES
+    from clip_disco.evaluation.plan import Plan
+    from clip_disco.evaluation.study import Request, model_rows
 
-    run_plan(Names(set_dir, options.model, options.surrogate), plan)
+    if attacks := [ATTACKS.checked(import_object(path), path) for path in options.attack]:
+        listed = as_list(values.get("attacks") or [])
+        values["attacks"] = [name for name in listed if name not in [kind.title() for kind in attacks]] + attacks
+    defences = [DEFENCES.checked(import_object(path), path) for path in options.defence]
+    request = Request(set_dir, model_rows(options.model), {kind.title(): kind for kind in defences}, options.surrogate)
+    attack(request, validate(Plan, values))
+
+
+def _data(options: argparse.Namespace) -> None:
+    settings = read_settings(DataPreview, None, options.overrides, {"data.source": options.source})
+    from clip_disco.inspection.data_command import show_data
+
+    show_data(settings)
 
 
 def _report(options: argparse.Namespace) -> None:
@@ -153,6 +182,8 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _paper(options: argparse.Namespace) -> None:
+    from clip_disco.paper.steps import Steps
+
     steps = Steps(options.name, options.overrides, options.model)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise DiscoError("paper runs in one process. dry_run=true prints its commands, which can each use several.")
@@ -177,11 +208,11 @@ def _inspect(options: argparse.Namespace) -> None:
 
 def _predict(options: argparse.Namespace) -> None:
     paths, overrides = _paths_and_overrides(options.overrides)
-    settings = read_settings(Prediction, None, overrides)
+    settings = read_settings(PredictSettings, None, overrides)
     _start_torch()
     from clip_disco.serving.predict import predict
 
-    predict(options.set_dir, paths, settings)
+    predict(options.set_dir, paths, settings, options.model)
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -191,7 +222,7 @@ def _serve(options: argparse.Namespace) -> None:
     _start_torch()
     from clip_disco.serving.server import serve
 
-    serve(options.set_dir, settings)
+    serve(options.set_dir, settings, options.model)
 
 
 def _export(options: argparse.Namespace) -> None:

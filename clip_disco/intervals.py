@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
-from scipy.special import betaincinv, stdtrit
+import numpy as np
+from scipy.special import betaincinv
 from torch import Tensor
+
+RESAMPLES = 10_000
+DECIMALS = 3  # equal differences share one weight, which bounds the work for any number of images
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,15 @@ def accuracy_estimate(scores: Tensor) -> Estimate:
 
 
 def paired_difference(scores: Tensor, others: Tensor) -> Estimate:
-    """Student's interval for the mean of `scores - others` on the same images."""
-    differences = scores.double() - others.double()
-    mean, count = float(differences.mean()), len(differences)
-    if (differences == differences[0]).all():
-        half_width = 1 - 0.025 ** (1 / count)  # no spread was seen: the share of images that could still differ
-    else:
-        half_width = float(stdtrit(count - 1, 0.975) * differences.std() / count**0.5)
-    return Estimate(mean, max(mean - half_width, -1.0), min(mean + half_width, 1.0))
+    """Gaffke's interval for the mean of `scores - others` on the same images.
+
+    It is the Bayesian bootstrap with one more image, which is as bad as an image can be. On 0s and 1s that gives
+    Clopper-Pearson. Student's interval and the plain bootstrap are too narrow when only a few images differ.
+    """
+    differences = (scores.double() - others.double()).cpu().numpy()
+    values, counts = np.unique(differences.round(DECIMALS), return_counts=True)
+    weights = np.random.default_rng(0).dirichlet([*counts, 1], RESAMPLES)
+    seen, unseen = weights[:, :-1] @ values, weights[:, -1]
+    mean = float(differences.mean())
+    low, high = float(np.quantile(seen - unseen, 0.025)), float(np.quantile(seen + unseen, 0.975))
+    return Estimate(mean, max(min(low, mean), -1.0), min(max(high, mean), 1.0))

@@ -19,9 +19,9 @@ from clip_disco.data.images import Preprocess
 from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
-from clip_disco.particles.base import Particles
-from clip_disco.particles.cnn import CnnParticles
-from clip_disco.particles.identity import BackboneIdentity
+from clip_disco.models.base import Particles
+from clip_disco.models.cnn import CnnParticles
+from clip_disco.models.identity import BackboneIdentity
 
 FORMAT_VERSION = 3  # earlier versions only lack keys, whose defaults describe their sets
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
@@ -143,25 +143,39 @@ def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = No
     return particles.eval().requires_grad_(False)
 
 
-def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str | None) -> Particles:
-    """On the manifest's backbone, with a head of the shape of the one in `state`."""
-    # open_clip takes seconds to import, and sets of CNNs do without it.
-    from clip_disco.particles.adapters import AdapterParticles
-    from clip_disco.particles.backbone import LOCAL, load_backbone, with_absolute_paths
-    from clip_disco.particles.head import Head
+def trained_steps(folder: Path) -> int | None:
+    """How many steps the set's log records, if it is still there."""
+    with suppress(OSError, ValueError, KeyError), (folder / METRICS).open(encoding="utf-8") as log:
+        return sum(json.loads(line)["event"] == "step" for line in log) or None
+    return None
 
-    model = manifest.recipe.model
-    if not isinstance(model, AdapterModel) or manifest.backbone is None or "head.weight" not in state:
-        raise DiscoError(f"{MANIFEST} describes adapters, but the set has no backbone fingerprint or no head")
+
+def with_pretrained(model: Any, pretrained: str | None) -> Any:
+    """A recipe's model, with its backbone's weights where they are now."""
+    if not isinstance(model, AdapterModel):
+        return model
+    from clip_disco.models.backbone import LOCAL, with_absolute_paths  # imports open_clip
+
     if pretrained:
         pretrained = str(Path(pretrained).expanduser())
         if ":" in model.backbone and not Path(pretrained).is_dir():
             raise DiscoError(f"pretrained: the backbone {model.backbone} brings its own weights, so name its folder")
-        moved: dict[str, Any] = (
-            {"backbone": LOCAL + pretrained} if Path(pretrained).is_dir() else {"pretrained": pretrained}
-        )
+        moved = {"backbone": LOCAL + pretrained} if Path(pretrained).is_dir() else {"pretrained": pretrained}
         model = model.model_copy(update=moved)
-    backbone = load_backbone(with_absolute_paths(model))  # an export's start with ~
+    return with_absolute_paths(model)  # an export's start with ~
+
+
+def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str | None) -> Particles:
+    """On the manifest's backbone, with a head of the shape of the one in `state`."""
+    # open_clip takes seconds to import, and sets of CNNs do without it.
+    from clip_disco.models.adapters import AdapterParticles
+    from clip_disco.models.backbone import load_backbone
+    from clip_disco.models.head import Head
+
+    model = manifest.recipe.model
+    if not isinstance(model, AdapterModel) or manifest.backbone is None or "head.weight" not in state:
+        raise DiscoError(f"{MANIFEST} describes adapters, but the set has no backbone fingerprint or no head")
+    backbone = load_backbone(with_pretrained(model, pretrained))
     manifest.backbone.check_same(backbone.identity)
     # Weights from a bare file come without their tag's preprocessing, so the recorded one stands.
     backbone = replace(backbone, preprocess=manifest.preprocess, identity=manifest.backbone)

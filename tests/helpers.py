@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 
 from clip_disco.cli import main
 from clip_disco.config.recipe import AdapterModel, CnnModel
-from clip_disco.particles.adapters import AdapterParticles
-from clip_disco.particles.backbone import load_backbone
-from clip_disco.particles.cnn import CnnParticles
-from clip_disco.particles.head import Head
+from clip_disco.models.adapters import AdapterParticles
+from clip_disco.models.backbone import load_backbone
+from clip_disco.models.cnn import CnnParticles
+from clip_disco.models.head import Head
 
 ROOT = Path(__file__).parents[1]
 RECIPE = ROOT / "recipes" / "quickstart.yaml"

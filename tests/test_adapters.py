@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from clip_disco import DiscoError
 from clip_disco.config.recipe import AdapterModel
-from clip_disco.particles.backbone import check_backbone, load_backbone
-from clip_disco.particles.gates import fixed_gates
-from clip_disco.particles.head import zero_shot_head
+from clip_disco.models.backbone import check_backbone, load_backbone
+from clip_disco.models.gates import fixed_gates
+from clip_disco.models.head import zero_shot_head
 
 
 def timm_tower(name, pool, **options):

@@ -1,19 +1,21 @@
 """What every attack must do."""
 
-from typing import get_args
+import re
 
 import pytest
 import torch
+from helpers import ROOT
 from toy_models import Linear, Spy, attack_directly, brightness, coin, constant, grey, zeros
 
 from clip_disco import evaluate
-from clip_disco.attacks import ATTACKS
-from clip_disco.config.attack import KINDS, STRATEGY_PARTS, AttackName
+from clip_disco.attacks.base import ATTACKS
+from clip_disco.attacks.settings import STRATEGY_PARTS
 
+KINDS = ATTACKS.built_in
 RADII = {"linf": 0.05, "l2": 0.5, "l0": 3}
 QUICK = {"pbo": {"starts": 2, "steps": 2}, "transfer": {"steps": 3}}
 
-every_attack = pytest.mark.parametrize("attack", ATTACKS)
+every_attack = pytest.mark.parametrize("attack", KINDS)
 
 
 def options(attack, **changes):
@@ -32,8 +34,12 @@ def assert_in_ball(attack, adversarial, images):
     assert distances(norm, adversarial - images).max() <= RADII[norm] + 1e-6
 
 
-def test_every_name_has_an_attack_and_a_kind():
-    assert set(get_args(AttackName)) == set(ATTACKS) == set(KINDS)
+def test_the_documented_attacks_are_those_of_the_registry():
+    page = (ROOT / "docs" / "attacks.md").read_text(encoding="utf-8")
+    table = page[page.index("## Attacks") : page.index("| Key |")]
+    assert {name for cell in re.findall(r"^\| (`.*?) \|", table, re.M) for name in re.findall("`(.*?)`", cell)} == set(
+        KINDS
+    )
 
 
 @every_attack
@@ -79,6 +85,7 @@ def test_a_seed_repeats_it(attack):
     first, other = queries_and_result(1), queries_and_result(2)
     assert torch.equal(first, queries_and_result(1))
     draws_nothing = attack in ("signhunter-linf", "signhunter-l2", "rays", "transfer-momentum")
+    draws_nothing |= KINDS[attack].surrogate in ("copy", "victim")
     assert torch.equal(first, other) == draws_nothing
 
 

@@ -5,17 +5,15 @@ from toy_models import Linear, Spy, attack_directly, brightness, coin, constant,
 
 import clip_disco
 from clip_disco import DiscoError, evaluate
-from clip_disco.attacks import ATTACKS
+from clip_disco.attacks.base import ATTACKS
 from clip_disco.attacks.chunks import chunk_bounds
-from clip_disco.attacks.oracle import BudgetExceeded
-from clip_disco.attacks.score_oracle import WRONG_ANSWERS_TO_STOP
+from clip_disco.attacks.oracle import WRONG_ANSWERS_TO_STOP, BudgetExceeded
+from clip_disco.attacks.settings import AttackSettings
 from clip_disco.attacks.square import square_side
-from clip_disco.config.attack import AttackSettings
 from clip_disco.defences.disco import Disco
-from clip_disco.defences.routed import Routed
+from clip_disco.defences.routing import SubsetRouter
 from clip_disco.evaluation.precision import query_precision
-from clip_disco.intervals import accuracy_estimate, paired_difference
-from clip_disco.routing import SubsetRouter
+from clip_disco.intervals import accuracy_estimate
 
 
 def test_the_oracles_count_equals_the_rows_that_a_spy_saw():
@@ -29,10 +27,10 @@ def test_the_oracles_count_equals_the_rows_that_a_spy_saw():
 
 
 def test_the_oracle_refuses_to_go_over_budget(monkeypatch):
-    def greedy(oracle, settings, draws):
+    def greedy(attack, oracle, rng):
         oracle.slopes(torch.tensor([1, 1]), grey(0.1, 0.1), grey(0.1, 0.1))
 
-    monkeypatch.setitem(ATTACKS, "square-linf", greedy)
+    monkeypatch.setattr(ATTACKS["square-linf"], "run", greedy)
     spy = Spy(brightness)
     with pytest.raises(BudgetExceeded):
         attack_directly(spy, grey(0.1, 0.1), queries=3)
@@ -123,7 +121,7 @@ def test_a_seed_repeats_the_attack_and_a_model_cannot_alter_it():
     ],
 )
 def test_the_harness_distrusts_the_attack(monkeypatch, attack, epsilon, change):
-    monkeypatch.setitem(ATTACKS, attack, lambda oracle, settings, draws: oracle.best.add_(change))
+    monkeypatch.setattr(ATTACKS[attack], "run", lambda attack, oracle, rng: oracle.best.add_(change))
     with pytest.raises(RuntimeError, match="outside"):
         evaluate(brightness, grey(0.01), zeros(1), attack=attack, epsilon=epsilon)
 
@@ -145,11 +143,11 @@ def test_chunks_halve_until_they_are_single_values_or_too_small():
     ("attack", "radii"), [("hopskipjump", [0.5, 1.2, 3]), ("rays", [0.01, 0.05, 0.2]), ("spaevo", [1, 12, 30])]
 )
 def test_one_run_of_a_label_attack_serves_every_radius(monkeypatch, attack, radii):
-    def checked(oracle, settings, draws, run=ATTACKS[attack]):
+    def checked(attack, oracle, rng, run=ATTACKS[attack].run):
         assert not hasattr(oracle, "climb") and oracle._answers(oracle.clean, 1).dtype == torch.long
-        run(oracle, settings, draws)
+        run(attack, oracle, rng)
 
-    monkeypatch.setitem(ATTACKS, attack, checked)
+    monkeypatch.setattr(ATTACKS[attack], "run", checked)
     images, spy = grey(0.5, 0.5, shape=(3, 12, 16)), Spy(Linear((3, 12, 16), slack=0.6))
     outcomes = attack_directly(spy, images, attack=attack, epsilon=radii, queries=900)
     assert [outcome.scores.tolist() for outcome in outcomes] == [[1, 1], [0, 0], [0, 0]]
@@ -165,7 +163,7 @@ def test_a_label_attack_on_a_random_model_does_not_end_on_the_boundary(attack, e
         return (model(images) + 0.02 * torch.randn(len(images), 2)).argmax(1)
 
     options = {"attack": attack, "epsilon": epsilon, "output": "labels", "is_random": True, "strategy": "large-steps"}
-    assert evaluate(labels, grey(*[0.5] * 8, shape=(3, 12, 16)), zeros(8), **options).robust_accuracy < 0.15
+    assert evaluate(labels, grey(*[0.5] * 64, shape=(3, 12, 16)), zeros(64), **options).robust_accuracy < 0.15
 
 
 def test_hopskipjump_finds_a_start_where_all_fine_noise_has_the_images_class():
@@ -237,9 +235,7 @@ def test_a_set_is_scored_in_fp32_as_many_fresh_answers_would_score_it(clip_set):
 def test_rounding_does_not_pass_for_a_defence(clip_set, backbone):
     def precision(model, strategy="plain"):
         settings = AttackSettings(attack="square-linf", epsilon=0.05, strategy=strategy)
-        return query_precision(
-            Routed(model.particles, model.router), settings, "bf16", torch.rand(8, 3, 32, 32), zeros(8)
-        )
+        return query_precision(model, settings, "bf16", torch.rand(8, 3, 32, 32), zeros(8))
 
     model = clip_disco.load(clip_set)
     assert precision(model) == "bf16"
@@ -256,6 +252,3 @@ def test_intervals_equal_textbook_values():
     half, none = accuracy_estimate(torch.arange(10) < 5), accuracy_estimate(torch.zeros(16))
     assert (half.low, half.high) == pytest.approx((0.1871, 0.8129), abs=1e-4)
     assert (none.low, none.high) == pytest.approx((0, 1 - 0.025 ** (1 / 16)))
-    assert paired_difference(torch.ones(16), torch.ones(16)).high == pytest.approx(none.high)
-    gain = paired_difference(torch.tensor([0.1, 0.2, 0.3]), torch.zeros(3))
-    assert gain.high == pytest.approx(0.2 + 4.3027 * 0.1 / 3**0.5, abs=1e-4)

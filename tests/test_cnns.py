@@ -6,8 +6,8 @@ from torchvision.models import resnet18
 
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import CnnModel, Recipe
-from clip_disco.particles.cnn import CnnParticles
-from clip_disco.particles.networks import build_network
+from clip_disco.models.cnn import CnnParticles
+from clip_disco.models.networks import build_network
 
 
 @pytest.mark.parametrize(("recipe", "millions"), [("mnist", 0.312), ("cifar10", 14.73), ("stl10", 11.18)])

@@ -14,7 +14,7 @@ from scipy.spatial.distance import jensenshannon
 import clip_disco
 from clip_disco import store
 from clip_disco.cli import main
-from clip_disco.config.plan import HeldOutData
+from clip_disco.config.study import HeldOutData
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.inspection.regions import decision_regions
 

@@ -5,10 +5,10 @@ import pytest
 from helpers import RECIPE
 
 from clip_disco import DiscoError
-from clip_disco.config.plan import Plan
 from clip_disco.config.reading import read_settings, validate
 from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import find_recipe, shipped_recipes
+from clip_disco.evaluation.plan import Plan
 
 
 @pytest.mark.parametrize("path", [find_recipe(name) for name in shipped_recipes()], ids=lambda path: path.stem)

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 import clip_disco
 from clip_disco import DiscoError, store
-from clip_disco.particles.gates import fixed_gates
-from clip_disco.routing import GatedRouter, SubsetRouter
+from clip_disco.defences.routing import GatedRouter, SubsetRouter
+from clip_disco.models.gates import fixed_gates
 
 HARDENED = ["router.policy=gated", "router.spread=1", "train.routed={weight: 4, spread: 1}", "train.transfer.share=0.5"]
 
@@ -71,7 +71,7 @@ def test_the_spread_is_calibrated_and_the_particles_are_those_of_the_papers_rout
 
 
 def test_a_drop_that_leaves_no_room_for_a_spread_is_reported(tmp_path, backbone, colours, monkeypatch, caplog):
-    monkeypatch.setattr("clip_disco.training.spread.accuracy_drop", lambda *margins: 0.03)
+    monkeypatch.setattr("clip_disco.defences.calibration.accuracy_drop", lambda *margins: 0.03)
     folder = finetune(tmp_path, *clip_overrides(backbone, colours), "router.policy=gated", "train.max_steps=2")
     assert store.read_manifest(folder).recipe.router.spread == 0
     assert "no room for a spread" in caplog.text

@@ -9,11 +9,11 @@ from helpers import adapters, attack, clip_overrides, cnn_overrides, cnns, event
 from torch.testing import assert_close
 
 import clip_disco
-from clip_disco.particles import replay
-from clip_disco.routing import GatedRouter, SubsetRouter
+from clip_disco.defences.routing import GatedRouter, SubsetRouter
+from clip_disco.models.kernels import cuda_graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-ROUNDS = replay.EAGER_RUNS + 3
+ROUNDS = cuda_graphs.EAGER_RUNS + 3
 
 
 @pytest.fixture(params=["adapters", "cnns"])
@@ -59,7 +59,7 @@ def test_replayed_training_equals_eager_training(tmp_path, monkeypatch, backbone
     keys += [f"train.objective={objective}", "train.svgd.sample_loss=sampled", "train.precision=fp32", "train.epochs=4"]
     keys += ["train.accumulation=2", "train.validate_every=5", "data.augment.shift=0.1", "train.lr=1e-3"]
     replayed = events(finetune(tmp_path / "replayed", *keys), "step")
-    monkeypatch.setattr(replay, "EAGER_RUNS", 10**6)
+    monkeypatch.setattr(cuda_graphs, "EAGER_RUNS", 10**6)
     eager = events(finetune(tmp_path / "eager", *keys), "step")
     assert [step["loss"] for step in replayed] == pytest.approx([step["loss"] for step in eager], rel=0.02, abs=0.01)
 

@@ -23,7 +23,7 @@ class FixedLogits(torch.nn.Module):
         super().__init__()
         self.logits, self.count = torch.tensor(logits, dtype=torch.float32), len(logits)
 
-    def all_logits(self, images, precision, taps):
+    def all_logits(self, images, precision, hooks):
         return self.logits
 
 
@@ -34,8 +34,8 @@ class LinearParticles(torch.nn.Module):
         super().__init__()
         self.weights, self.count = torch.tensor(weights), len(weights)
 
-    def all_logits(self, images, precision, taps):
-        return taps.last_stage(images.expand(self.count, -1, -1)) @ self.weights.mT
+    def all_logits(self, images, precision, hooks):
+        return hooks.last_stage(images.expand(self.count, -1, -1)) @ self.weights.mT
 
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 6, 5)) * 2

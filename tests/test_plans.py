@@ -2,7 +2,6 @@
 
 import json
 import sys
-from typing import get_args
 
 import pytest
 import timm
@@ -13,10 +12,13 @@ from safetensors.torch import load_file
 import clip_disco
 from clip_disco import DiscoError
 from clip_disco.cli import main
-from clip_disco.config.plan import DefenceName, Plan
 from clip_disco.config.reading import read_settings
-from clip_disco.evaluation import benchmark
+from clip_disco.config.study import HeldOutData
+from clip_disco.defences.base import DEFENCES
+from clip_disco.evaluation import jobs
+from clip_disco.evaluation.held_out import outside_images
 from clip_disco.evaluation.pace import affordable_images
+from clip_disco.evaluation.plan import Plan
 
 FACTORY = """
 import torch
@@ -57,14 +59,14 @@ def batches(monkeypatch):
     class Batches(list):
         interrupt = None
 
-    def counted(contest, clean, *arguments, run=benchmark.attack_batch):
+    def counted(setup, clean, *arguments, run=jobs.attack_batch):
         if len(sizes) == sizes.interrupt:
             raise KeyboardInterrupt
         sizes.append(len(clean))
-        return run(contest, clean, *arguments)
+        return run(setup, clean, *arguments)
 
     sizes = Batches()
-    monkeypatch.setattr(benchmark, "attack_batch", counted)
+    monkeypatch.setattr(jobs, "attack_batch", counted)
     return sizes
 
 
@@ -73,7 +75,7 @@ def runs(results, defence):
 
 
 def test_every_defence_is_calibrated_and_attacked_on_the_same_images(tmp_path, cnn_set, capsys):
-    names = [name for name in get_args(DefenceName) if name != "model"]
+    names = list(DEFENCES.built_in)
     plan = [f"defences=[{','.join(names)}]", "attacks=[square-linf, rays]", "epsilons=0.6", "queries=8", "draws=5"]
     results = attack(cnn_set, tmp_path, *plan, "noise={drop: 0.05, votes: 3, images: 6}")
     rows = {row["defence"]: row for row in results["rows"] if row["attack"] == "rays"}
@@ -99,7 +101,9 @@ def test_the_standard_suite_adapts_transfers_and_headlines_the_worst_case(tmp_pa
     assert {part for strategy in strategies for part in strategy.split("+")} >= {"plain", "denoise", "transfer-start"}
     assert ("transfer", "plain", "measured") in runs(results, "single") and len(results["image_positions"]) == 8
     without, with_one = (case for case in results["worst_cases"] if case["defence"] == "disco")
-    own = [row for row in results["rows"] if row["defence"] == "disco"]
+    assert runs(results, "disco")[0] == ("evolution-linf", "plain", "measured")
+    assert {"transfer-copy", "white-box"} <= {name for name, _, _ in runs(results, "disco")}
+    own = [row for row in results["rows"] if row["defence"] == "disco" and row["attack"] != "white-box"]
     querying = [row["image_scores"] for row in own if "transfer" not in row["attack"] + row["strategy"]]
     assert without["image_scores"] == list(map(min, *querying)) and without["opponent"] == "without a surrogate"
     assert with_one["image_scores"] == list(map(min, *(row["image_scores"] for row in own)))
@@ -116,8 +120,14 @@ def test_label_only_answers_face_the_label_attacks(tmp_path, cnn_set):
     results = attack(
         cnn_set, tmp_path, "attacks=null", "answer=label", "epsilons={linf: 0.5, l0: [20, 200]}", "defences=disco"
     )
-    assert {name for name, _, status in runs(results, "disco") if status == "measured"} == {"rays", "spaevo"}
-    assert {case["opponent"] for case in results["worst_cases"]} == {"without a surrogate"}
+    assert {name for name, _, status in runs(results, "disco") if status == "measured"} == {
+        "evolution-labels",
+        "rays",
+        "spaevo",
+        "transfer-copy",
+        "white-box",
+    }
+    assert {row["surrogate"] for row in results["rows"] if row["queries"]} == {None}
 
 
 def test_eot_runs_at_the_same_budget_and_at_m_times_it(tmp_path, cnn_set):
@@ -201,7 +211,7 @@ def test_a_factorys_model_is_attacked_alone_or_beside_a_set(tmp_path, factory, c
         "attacks=null",
         "defences=model",
     )
-    assert runs(labels, "model")[0] == ("rays", "plain", "measured")
+    assert {("evolution-labels", "plain", "measured"), ("rays", "plain", "measured")} < set(runs(labels, "model"))
 
 
 def test_an_edited_model_is_attacked_afresh(tmp_path, factory, colours, batches):
@@ -229,7 +239,9 @@ def test_a_timm_model_is_attacked_with_its_own_size_and_classes(tmp_path, colour
         "defences=[single, rf]",
         "noise.rf=0.1",
     )
-    assert set(results["image_classes"]) == {"red"} and results["rows"][0]["clean_accuracy"] == pytest.approx(1 / 3)
+    images, classes = outside_images(HeldOutData(source=str(colours)), None)
+    red = (images.labels == classes.index("red")).mean()
+    assert set(results["image_classes"]) == {"red"} and results["rows"][0]["clean_accuracy"] == pytest.approx(red)
     assert load_file(tmp_path / results["clean_file"])["images"].shape == (4, 3, 160, 160)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from torch.testing import assert_close
 
 from clip_disco.config.recipe import CnnModel
 from clip_disco.hardware import full_fp32
-from clip_disco.particles.cnn import CnnParticles
-from clip_disco.particles.frozen import FrozenLinear
-from clip_disco.particles.networks import HalvingPool
-from clip_disco.particles.replay import padded, padded_size
+from clip_disco.models.cnn import CnnParticles
+from clip_disco.models.kernels import frozen
+from clip_disco.models.kernels.cuda_graphs import padded, padded_size
+from clip_disco.models.kernels.frozen import FrozenLinear
+from clip_disco.models.networks import HalvingPool
 
 
 def used_cnns(network):
@@ -46,7 +48,7 @@ def test_folded_networks_answer_and_differentiate_as_the_trained_ones(network):
     assert 0 < (particles.all_logits(images, "bf16") - expected).norm() < 0.05 * expected.norm()
 
 
-@pytest.mark.parametrize("way", ["training", "load_own_state", "load_state_dict"])
+@pytest.mark.parametrize("way", ["training", "in place", "replaced", "load_own_state", "load_state_dict"])
 def test_answers_follow_new_weights(particles, way, no_gradients):
     images, other = torch.rand(2, 3, 32, 32), copy.deepcopy(particles)
     for group in other.weight_groups():
@@ -57,6 +59,13 @@ def test_answers_follow_new_weights(particles, way, no_gradients):
         for weight, new in zip(particles.train().parameters(), other.parameters(), strict=True):
             weight.copy_(new)
         particles.eval()
+    elif way == "in place":
+        for weight, new in zip(particles.parameters(), other.parameters(), strict=True):
+            weight.copy_(new)
+    elif way == "replaced":
+        for name, new in other.named_parameters():
+            owner, _, attribute = name.rpartition(".")
+            setattr(particles.get_submodule(owner), attribute, new)
     elif way == "load_own_state":
         particles.load_own_state(other.own_state())
     else:
@@ -96,6 +105,18 @@ def test_a_frozen_layer_equals_a_plain_one_up_to_second_derivatives():
 
     assert_close(derivatives(frozen.with_silu), derivatives(plain), rtol=1e-4, atol=1e-2)
     assert_close(frozen.with_silu(inputs.detach()), plain(inputs))
+
+
+@pytest.mark.parametrize("product", [None, lambda inputs, *others: torch.zeros_like(inputs)], ids=["gone", "changed"])
+def test_the_plain_path_answers_where_a_private_operator_does_not(monkeypatch, product):
+    names = ("_is_mkldnn_acl_supported", "_reorder_linear_weight")
+    operators = {name: getattr(frozen.ONEDNN, name) for name in names} | (
+        {"_linear_pointwise": product} if product else {}
+    )
+    monkeypatch.setattr(frozen, "ONEDNN", SimpleNamespace(**operators))
+    monkeypatch.setattr(frozen, "_packing_works", frozen._packing_works.__wrapped__)
+    weight, inputs = torch.randn(7, 5), torch.randn(3, 5)
+    assert_close(FrozenLinear(weight, None, torch.float32)(inputs), F.linear(inputs, weight))
 
 
 @pytest.mark.parametrize("size", [(2, 2), (5, 8), (6, 7)])

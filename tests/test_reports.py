@@ -37,7 +37,8 @@ def test_the_worst_case_is_taken_for_each_image_and_trial_within_the_radius():
         row("square-linf", 0.1, [0, 1], [1, 1]),
         row("square-linf", 0.2, [1, 1], [0, 1]),
         row("rays", 0.2, [1, 0.5], [1, 0.5]),
-        row("transfer", 0.2, [1, 0], [1, 0]),
+        row("transfer", 0.2, [1, 0], [1, 0], surrogate="given"),
+        row("white-box", 0.1, [0, 0], [0, 0], surrogate="victim"),
         row("nes-linf", 0.3, status="n/a"),
         row("square-l2", 0.1, [0, 0], [0, 0], norm="l2"),
     ]

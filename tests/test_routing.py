@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from clip_disco.routing import SubsetRouter
+from clip_disco.defences.routing import SubsetRouter
 
 
 def drawn(router, images):

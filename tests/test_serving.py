@@ -17,7 +17,7 @@ from helpers import COLOURS, refusal
 from PIL import Image
 
 from clip_disco.config.use import Serving
-from clip_disco.serving.classifier import Classifier
+from clip_disco.serving.predictor import Predictor
 from clip_disco.serving.server import create_app
 
 
@@ -31,7 +31,7 @@ def form(*files):
     return [("file", (f"{number}.png", file)) for number, file in enumerate(files)]
 
 
-class Held(Classifier):
+class Held(Predictor):
     """Records its batches, and answers only once it is released."""
 
     def __init__(self, *arguments):
@@ -47,19 +47,19 @@ class Held(Classifier):
 
 
 @contextmanager
-def serving(set_dir, **options):
+def serving(set_dir, wrap=lambda app: app, api_key=None, **options):
     settings = Serving(precision="fp32", **options)
-    classifier = Held(str(set_dir), settings)
+    predictor = Held(str(set_dir), settings)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = uvicorn.Server(uvicorn.Config(create_app(classifier, settings, None), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(wrap(create_app(predictor, settings, api_key)), log_level="error"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
-                yield client, classifier
+                yield client, predictor
         finally:
-            classifier.released.set()
+            predictor.released.set()
             server.should_exit = True
             thread.join()
 
@@ -91,19 +91,19 @@ def test_an_empty_key_and_a_seed_are_refused(cnn_set, monkeypatch, capsys):
 def test_requests_share_passes_but_not_draws_or_answers(gated_set):
     colours = [*COLOURS] * 6
     with (
-        serving(gated_set, answer="top-2", batch_size=8, router={"spread": 0.1}) as (client, classifier),
+        serving(gated_set, answer="top-2", batch_size=8, router={"spread": 0.1}) as (client, predictor),
         ThreadPoolExecutor(20) as pool,
     ):
-        classifier.released.clear()
+        predictor.released.clear()
         pending = [pool.submit(client.post, "/predict", content=png(colour)) for colour in colours]
         together = pool.submit(client.post, "/predict", files=form(*map(png, colours)))
-        assert classifier.entered.wait(30) and client.get("/health").status_code == 200
-        classifier.released.set()
+        assert predictor.entered.wait(30) and client.get("/health").status_code == 200
+        predictor.released.set()
         answers = [answer for reply in (*pending, together) for answer in reply.result().json()["predictions"]]
     assert [answer["label"] for answer in answers] == colours * 2
     assert all(set(answer) == {"label", "index", "scores"} and len(answer["scores"]) == 2 for answer in answers)
     assert len({answer["scores"][1]["probability"] for answer in answers}) == 36
-    assert max(classifier.sizes) == 8 and len(classifier.sizes) < 19
+    assert max(predictor.sizes) == 8 and len(predictor.sizes) < 19
 
 
 def test_bad_and_oversized_uploads_get_a_4xx_and_no_pass(cnn_set):
@@ -122,22 +122,22 @@ def test_bad_and_oversized_uploads_get_a_4xx_and_no_pass(cnn_set):
         ({"content": png("red", (101, 100))}, 413),
         ({"files": form(*[png("red")] * 4)}, 413),
     ]
-    with serving(cnn_set, max_bytes=5000, max_pixels=10_000, max_batch=3, max_queue=3) as (client, classifier):
+    with serving(cnn_set, max_bytes=5000, max_pixels=10_000, max_batch=3, max_queue=3) as (client, predictor):
         assert [client.post("/predict", **request).status_code for request, _ in cases] == [
             status for _, status in cases
         ]
-        assert not classifier.sizes
+        assert not predictor.sizes
         assert client.post("/predict", files=form(*[png("red", (100, 100))] * 3)).status_code == 200
 
 
 def test_a_full_queue_gets_a_503_and_recovers(cnn_set):
-    with serving(cnn_set, max_queue=2) as (client, classifier), ThreadPoolExecutor(1) as pool:
-        classifier.released.clear()
+    with serving(cnn_set, max_queue=2) as (client, predictor), ThreadPoolExecutor(1) as pool:
+        predictor.released.clear()
         pending = pool.submit(client.post, "/predict", files=form(png("red"), png("blue")))
-        assert classifier.entered.wait(30)
+        assert predictor.entered.wait(30)
         refused = client.post("/predict", content=png("red"))
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
-        classifier.released.set()
+        predictor.released.set()
         assert pending.result().status_code == client.post("/predict", content=png("red")).status_code == 200
 
 

@@ -17,14 +17,14 @@ from torch.testing import assert_close
 
 import clip_disco
 from clip_disco import DiscoError, store
-from clip_disco.config.plan import HeldOutData
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import DataPreview, DataSettings, Recipe
+from clip_disco.config.study import HeldOutData
 from clip_disco.data.seen import SeenImages
 from clip_disco.data.splits import Splits, divide, without_repeats
 from clip_disco.evaluation.held_out import held_out_images, without_training_images
 from clip_disco.inspection.data_command import show_data
-from clip_disco.particles import backbone
+from clip_disco.models import backbone
 from clip_disco.training.finetune import train_set
 
 IMAGES = torch.linspace(0, 1, 1536).view(2, 3, 16, 16)

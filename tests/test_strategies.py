@@ -4,10 +4,12 @@ from toy_models import Linear, Spy, attack_directly, grey, zeros
 
 from clip_disco import evaluate
 from clip_disco.answers import margin, reveal
-from clip_disco.attacks.readers import Denoiser, Matcher, fill_hidden
-from clip_disco.config.attack import effective_strategy
+from clip_disco.attacks.base import ATTACKS
+from clip_disco.attacks.noise_filters import Denoiser, Matcher
+from clip_disco.attacks.score_oracle import fill_hidden
+from clip_disco.attacks.settings import effective_strategy
 from clip_disco.defences.aaa import Aaa
-from clip_disco.defences.foreign import Foreign
+from clip_disco.defences.external import ExternalModel
 
 SHAPE = (3, 12, 16)
 IMAGES = grey(*[0.5] * 12, shape=SHAPE)
@@ -56,14 +58,14 @@ def test_the_noises_rank_is_estimated_from_the_answers(rank):
     denoiser = Denoiser(images=3, samples=40)
     centre = denoiser.fit(indices, torch.randn(40, 3, rank) @ directions + 1e-4 * torch.randn(40, 3, 50))
     assert denoiser.rank.flatten().tolist() == [rank] * 3 and denoiser.samples == 3 * rank + 4
-    left = denoiser.read(indices, torch.randn(3, rank) @ directions) - centre
+    left = denoiser.apply(indices, torch.randn(3, rank) @ directions) - centre
     assert left.std(1).max() < 0.01
 
 
 def test_matching_subtracts_the_offset_of_the_nearest_earlier_answer():
     matcher, indices, step = Matcher(images=1, samples=4), torch.arange(1), 0.01 * torch.randn(30)
     matcher.fit(indices, OFFSETS[:, None])
-    left = matcher.read(indices, (OFFSETS[2] + step)[None]) - step
+    left = matcher.apply(indices, (OFFSETS[2] + step)[None]) - step
     assert left.std() < 1e-6
 
 
@@ -92,9 +94,7 @@ def test_transfer_start_goes_on_from_the_transferred_image():
 
 
 def test_aaa_misleads_the_plain_attack_but_not_the_reversed_one():
-    aaa = Aaa(
-        Foreign(lambda images: 4 * MODEL(images)[:, :2], "logits", IMAGES, 128, False), is_sine=False, temperature=1
-    )
+    aaa = Aaa(ExternalModel(lambda images: 4 * MODEL(images)[:, :2], IMAGES))
 
     def robust(strategy):
         options = {"epsilon": 3 * MODEL.least("linf"), "queries": 120, "is_random": False, "strategy": strategy}
@@ -104,6 +104,6 @@ def test_aaa_misleads_the_plain_attack_but_not_the_reversed_one():
 
 
 def test_a_strategy_loses_the_parts_that_would_do_nothing():
-    assert effective_strategy("denoise+large-steps", "square-linf", is_random=False) == "large-steps"
-    assert effective_strategy("eot+denoise", "rays", is_random=True) == "eot"
-    assert effective_strategy("eot", "transfer", is_random=True) == "plain"
+    assert effective_strategy("denoise+large-steps", ATTACKS["square-linf"], is_random=False) == "large-steps"
+    assert effective_strategy("eot+denoise", ATTACKS["rays"], is_random=True) == "eot"
+    assert effective_strategy("eot", ATTACKS["transfer"], is_random=True) == "plain"

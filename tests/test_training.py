@@ -23,8 +23,8 @@ import clip_disco
 from clip_disco import hardware, store
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import AdapterModel, Recipe
-from clip_disco.particles.backbone import load_backbone, with_preprocessing
-from clip_disco.particles.tower import Route
+from clip_disco.models.backbone import load_backbone, with_preprocessing
+from clip_disco.models.tower import Route
 from clip_disco.training import measure
 from clip_disco.training.schedule import Schedule
 from clip_disco.training.step_loss import StepLoss

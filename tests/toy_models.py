@@ -2,9 +2,11 @@
 
 import torch
 
-from clip_disco.config.attack import AttackSettings
+from clip_disco.attacks.goal import Goal
+from clip_disco.attacks.oracle import Surrogate
+from clip_disco.attacks.settings import AttackSettings
 from clip_disco.defences.base import Defence
-from clip_disco.evaluation.harness import Contest, attack_batch
+from clip_disco.evaluation.harness import Setup, attack_batch
 
 
 class Spy:
@@ -19,14 +21,14 @@ class Spy:
 class Plain(Defence):
     """A function as a defence, with nothing asked of it beforehand."""
 
+    scores_may_mislead = False
+
     def __init__(self, model, is_random=False):
+        super().__init__()
         self.model, self.is_random = model, is_random
 
-    def answers(self, images, repeats):
-        return torch.stack([self.model(images) for _ in range(repeats)])
-
-    def variant(self, seed, precision="fp32"):
-        return self
+    def forward(self, images):
+        return self.model(images)
 
 
 class Linear:
@@ -87,5 +89,6 @@ def zeros(count):
 def attack_directly(spy, images, is_random=False, surrogate=None, marks=(), **settings):
     """The outcome at each radius. The spy sees the attack's queries, and not the scoring."""
     settings = AttackSettings(**{"attack": "square-linf", "epsilon": 0.05} | settings)
-    contest = Contest(Plain(spy, is_random), Plain(spy.model, is_random), settings, surrogate, marks)
-    return attack_batch(contest, images, zeros(len(images)), seed=0)
+    surrogate = surrogate and Surrogate(surrogate, surrogate)
+    setup = Setup(Plain(spy, is_random), Plain(spy.model, is_random), settings, surrogate, marks, finds_falls=True)
+    return attack_batch(setup, images, Goal(zeros(len(images))), seed=0)

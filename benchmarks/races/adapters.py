@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from clip_disco.config.reading import validate
 from clip_disco.config.recipe import AdapterModel, Recipe
 from clip_disco.defences.disco import Disco
-from clip_disco.particles.adapters import AdapterParticles
-from clip_disco.particles.backbone import Backbone, load_backbone
-from clip_disco.particles.head import Head
-from clip_disco.routing import GatedRouter, SubsetRouter
+from clip_disco.defences.routing import GatedRouter, SubsetRouter
+from clip_disco.models.adapters import AdapterParticles
+from clip_disco.models.backbone import Backbone, load_backbone
+from clip_disco.models.head import Head
 from races.peft_peer import BareTower, Peft
 from races.steps import own_step, random_batch
 from races.timing import DEVICE, Line, Options, compared, peak_rate, race

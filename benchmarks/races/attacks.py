@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 import clip_disco
 from clip_disco import cli, store
+from clip_disco.attacks.base import ATTACKS
+from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.norms import Ball
-from clip_disco.config.attack import KINDS, AttackName, AttackSettings
-from clip_disco.config.plan import HeldOutData
+from clip_disco.attacks.settings import AttackSettings
 from clip_disco.config.reading import validate
+from clip_disco.config.study import HeldOutData
 from clip_disco.data.images import to_unit_range
 from clip_disco.defences.disco import Disco
-from clip_disco.defences.routed import Routed
-from clip_disco.evaluation.harness import Contest, attack_batch
+from clip_disco.evaluation.harness import Setup, attack_batch
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.hardware import full_fp32
 from races.cnns import use_torchs_pools
@@ -26,7 +27,7 @@ from races.timing import DEVICE, Line, Options, compared, now
 
 IMAGES, TRIAL_IMAGES, BATCH = 64, 16, 128
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
-BALLS: dict[AttackName, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.0)}
+BALLS: dict[str, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.0)}
 BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": range(250, 5000, 250)}
 PEERS_ROUNDING = 1e-5
 
@@ -62,7 +63,7 @@ class Plain(nn.Module):
         return self.network(2 * images.float() - 1)
 
 
-def _peers(plain: nn.Module, attack: AttackName) -> dict[str, Attacker]:
+def _peers(plain: nn.Module, attack: str) -> dict[str, Attacker]:
     import foolbox
     import torchattacks
     from art.attacks.evasion import HopSkipJump, SquareAttack
@@ -108,9 +109,7 @@ def against_libraries(options: Options) -> Iterator[Line]:
             yield _to_equal_success(attack, model, plain, images, labels, options.rounds)
 
 
-def _to_equal_success(
-    attack: AttackName, model: Disco, plain: nn.Module, images: Tensor, labels: Tensor, rounds: int
-) -> Line:
+def _to_equal_success(attack: str, model: Disco, plain: nn.Module, images: Tensor, labels: Tensor, rounds: int) -> Line:
     ball = Ball(BALLS[attack].norm, BALLS[attack].radius + PEERS_ROUNDING)
 
     def run(attacker: Attacker, count: int = IMAGES) -> tuple[float, int]:
@@ -141,7 +140,7 @@ def _to_equal_success(
     return compared(attack, own, fastest, theirs, remark=remark)
 
 
-class _Timed(Routed):
+class _Timed(Disco):
     seconds = 0.0
 
     def _timed(self, work: Callable[[], Tensor]) -> Tensor:
@@ -160,15 +159,15 @@ class _Timed(Routed):
 def own_overhead(options: Options) -> Iterator[Line]:
     """Against bf16, the cheapest model that an attack can meet. Scoring counts for neither side."""
     model, images, labels = _saved_set(options, 40, 40, BATCH)
-    for attack, kind in KINDS.items():
-        if kind.needs_surrogate:
+    for attack, kind in ATTACKS.built_in.items():
+        if kind.surrogate:
             continue
         queries, radius = 300 if kind.sees == "labels" else 64, {"linf": 0.02, "l2": 0.5, "l0": 4}[kind.norm]
         settings = validate(AttackSettings, {"attack": attack, "epsilon": radius, "queries": queries})
         for _ in range(2 if DEVICE.type == "cuda" else 1):  # a GPU's first run loads kernels and records graphs
             victim, judge = _Timed(model.particles, model.router, "bf16"), _Timed(model.particles, model.router)
             start = now()
-            attack_batch(Contest(victim, judge, settings), images, labels, seed=0)
+            attack_batch(Setup(victim, judge, settings), images, Goal(labels), seed=0)
             own = now() - start - victim.seconds - judge.seconds
         line = compared(attack, own, "the model", victim.seconds, len(images))
         yield line._replace(ratio=f"{own / victim.seconds:.1%}", remark=f"{queries} queries")

@@ -13,9 +13,9 @@ from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import find_recipe
 from clip_disco.defences.disco import Disco
-from clip_disco.particles.cnn import CnnParticles, centred_pixels
-from clip_disco.particles.networks import HalvingPool
-from clip_disco.routing import SubsetRouter
+from clip_disco.defences.routing import SubsetRouter
+from clip_disco.models.cnn import CnnParticles, centred_pixels
+from clip_disco.models.networks import HalvingPool
 from clip_disco.training.objectives import particle_losses
 from clip_disco.training.svgd import apply_svgd
 from races.steps import STILL, own_step, random_batch

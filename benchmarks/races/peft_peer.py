@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional as F
 
-from clip_disco.particles.adapters import AdapterParticles
+from clip_disco.models.adapters import AdapterParticles
 from clip_disco.training.objectives import particle_losses
 
 RECOMPILATIONS = 256  # PEFT's active adapter, each shape and each mode need their own

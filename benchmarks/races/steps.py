@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from clip_disco.config.recipe import Recipe
-from clip_disco.particles.base import Particles
+from clip_disco.models.base import Particles
 from clip_disco.training.schedule import Schedule
 from clip_disco.training.step import Stepper
 from races.timing import DEVICE

@@ -12,8 +12,8 @@ import torch
 from torch.nn import functional as F
 
 from clip_disco.hardware import default_device
-from clip_disco.particles.frozen import FrozenLinear
-from clip_disco.particles.replay import EAGER_RUNS
+from clip_disco.models.kernels.cuda_graphs import EAGER_RUNS
+from clip_disco.models.kernels.frozen import FrozenLinear
 
 DEVICE = default_device()
 LEAST_SECONDS = 0.3  # of one side in one round

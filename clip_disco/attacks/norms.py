@@ -1,15 +1,22 @@
 """Distances between [B, C, H, W] images, and the balls that attacks must stay in."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from clip_disco.config.attack import Norm
+Norm = Literal["linf", "l2", "l0"]
 
 TINY = 1e-12
 ROUNDING = 1e-6  # how far float arithmetic may push a distance past its limit, both absolutely and relatively
+
+
+def check_radius(norm: Norm, radius: float, key: str) -> None:
+    if norm == "linf" and radius > 1:
+        raise ValueError(f"{key}: l-infinity radii are in [0, 1] pixel units, got {radius:g}; is it {radius:g}/255?")
+    if norm == "l0" and radius != int(radius):
+        raise ValueError(f"{key}: an l0 radius is a whole number of pixels, got {radius:g}")
 
 
 def per_image(values: Tensor) -> Tensor:

@@ -1,18 +1,22 @@
 """An attack's only view of a model: it counts every query, enforces the budget and holds the attack's result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from clip_disco.answers import Model
 from clip_disco.attacks.eight_bits import LEVELS, EightBits
-from clip_disco.attacks.norms import Ball
-from clip_disco.config.attack import AttackSettings
+from clip_disco.attacks.goal import Goal
+from clip_disco.attacks.norms import Ball, Norm
 
 VALUES_PER_CALL = 2**24  # bounds the memory of an attack that asks many questions about each image at once
+# One wrong answer from a random model may be luck, and stopping there would return an image that is
+# mostly classified correctly. After this many in a row, further queries have nothing left to gain.
+WRONG_ANSWERS_TO_STOP = 100
 
 
 class BudgetExceeded(RuntimeError):
@@ -20,33 +24,34 @@ class BudgetExceeded(RuntimeError):
 
 
 @dataclass(frozen=True)
+class Surrogate:
+    """The attacker's own differentiable model, which costs no query."""
+
+    network: Model  # alone
+    defended: Model  # with the randomness that the victim's defence adds
+    is_random: bool = False  # whether `defended` is
+
+
+@dataclass(frozen=True)
 class Task:
     answers: Callable[[Tensor, int], Tensor]  # the model: (queries, repeats) -> [repeats, R, ...]
     clean: Tensor
-    labels: Tensor
+    goal: Goal
+    norm: Norm
+    radii: Sequence[float]
+    budget: int
     is_random: bool
-    surrogate: Model | None = None  # the attacker's own model, which costs no query
+    quantize: bool = False
+    trusts_luck: bool = False  # stop at the first wrong answer even of a random model, as `protocol=paper` does
+    surrogate: Surrogate | None = None
     # Sees each image's count as it is about to be, and the number of new queries.
     before_charge: Callable[[Tensor, int], object] = lambda spent, new: None
 
 
-class Oracle(ABC):
-    balls: list[Ball]
+class Budgeted:
+    """What follows from `left`, which an oracle gives and a strategy may lower."""
 
-    def __init__(self, task: Task, settings: AttackSettings) -> None:
-        self.clean, self.labels, self.is_random = task.clean, task.labels, task.is_random
-        self.surrogate = task.surrogate
-        self.budget, self.repeats = settings.budget, settings.repeats
-        self.resolution = 1 / LEVELS if settings.quantize else 0.0
-        self.everyone = torch.arange(len(task.labels), device=task.clean.device)
-        self.spent = torch.zeros_like(self.everyone)
-        self.used = 0  # the most queries that any image has spent: the clock of a step-size schedule
-        self._answers, self._before_charge = task.answers, task.before_charge
-        self._eight_bits = EightBits(task.clean) if settings.quantize else None
-
-    def left(self) -> Tensor:
-        """How many more questions each image can afford. It is 0 once the image is surely broken."""
-        return ((self.budget - self.spent) // self.repeats).masked_fill_(self.is_broken(), 0)
+    left: Any
 
     def active(self, questions: int = 1) -> Tensor:
         """The indices of the images that can afford so many more questions."""
@@ -55,8 +60,42 @@ class Oracle(ABC):
     def can_ask(self, indices: Tensor) -> Tensor:
         return self.left()[indices] > 0
 
+
+class Oracle(Budgeted, ABC):
+    balls: list[Ball]
+    smallest_step = 0.0  # the least share of the image that a step should change
+
+    def __init__(self, task: Task) -> None:
+        self.clean, self.goal, self.budget = task.clean, task.goal, task.budget
+        self.is_random, self.surrogate = task.is_random, task.surrogate
+        self.patience = WRONG_ANSWERS_TO_STOP if task.is_random and not task.trusts_luck else 1
+        self.resolution = 1 / LEVELS if task.quantize else 0.0
+        self.everyone = torch.arange(len(task.clean), device=task.clean.device)
+        self.spent = torch.zeros_like(self.everyone)
+        self.wins_in_a_row = torch.zeros_like(self.spent)
+        self.used = 0  # the most queries that any image has spent: the clock of a step-size schedule
+        self._answers, self._before_charge = task.answers, task.before_charge
+        self._eight_bits = EightBits(task.clean) if task.quantize else None
+
+    def left(self) -> Tensor:
+        """How many more questions each image can afford. It is 0 once the image is surely broken."""
+        return (self.budget - self.spent).masked_fill_(self.is_broken(), 0)
+
     def questions_at_once(self, images: int) -> int:
         return max(1, VALUES_PER_CALL // (images * self.clean[0].numel()))
+
+    def ask(self, indices: Tensor, queries: Tensor, repeats: int = 1, ball: Ball | None = None) -> Tensor:
+        """[repeats, R, ...] answers. Row r of `queries` is charged to image `indices[r]`, `repeats` times."""
+        spent = self.spent.index_add(0, indices, torch.ones_like(indices), alpha=repeats)
+        if (used := int(spent.max())) > self.budget:
+            raise BudgetExceeded(f"An attack went over its budget of {self.budget} queries")
+        self._before_charge(spent, repeats * len(indices))
+        self.spent, self.used = spent, used
+        return self._answers(self._as_sent(indices, queries, ball), repeats)
+
+    def count_wins(self, indices: Tensor, wins: Tensor) -> None:
+        """`wins` more answers about images within the radius have met the goal. 0 ends a run of them."""
+        self.wins_in_a_row[indices] = (self.wins_in_a_row[indices] + wins) * (wins > 0)
 
     @abstractmethod
     def results(self, indices: Tensor) -> list[Tensor]:
@@ -71,12 +110,3 @@ class Oracle(ABC):
 
     def _as_sent(self, indices: Tensor, images: Tensor, ball: Ball | None = None) -> Tensor:
         return self._eight_bits(self.clean[indices], images, ball and ball.of(indices)) if self._eight_bits else images
-
-    def _ask(self, indices: Tensor, queries: Tensor, repeats: int, ball: Ball | None = None) -> Tensor:
-        """[repeats, R, ...] answers. Row r of `queries` is charged to image `indices[r]`, `repeats` times."""
-        spent = self.spent.index_add(0, indices, torch.ones_like(indices), alpha=repeats)
-        if (used := int(spent.max())) > self.budget:
-            raise BudgetExceeded(f"An attack went over its budget of {self.budget} queries")
-        self._before_charge(spent, repeats * len(indices))
-        self.spent, self.used = spent, used
-        return self._answers(self._as_sent(indices, queries, ball), repeats)

@@ -4,7 +4,6 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from clip_disco.config.plan import DefenceName
 from clip_disco.config.reading import OneOrMore, Settings
 from clip_disco.config.recipe import ObjectiveName, Text
 
@@ -22,7 +21,7 @@ class Run(Settings):
     measure: Measure = "robustness"
     plan: Text | None = None
     keys: list[Text] = Field(default=[])
-    defences: OneOrMore[DefenceName] | None = None
+    defences: OneOrMore[Text] | None = None
     surrogate: bool = False
 
 

@@ -1,7 +1,7 @@
 """Read a YAML file and `key.sub=value` overrides into typed settings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -94,11 +94,19 @@ class _TextLoader(yaml.SafeLoader):
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["n", "N", "~"])
 
 
-def read_settings(kind: type[SettingsT], path: str | Path | None, overrides: Sequence[str] = ()) -> SettingsT:
+def read_settings(
+    kind: type[SettingsT], path: str | Path | None, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None
+) -> SettingsT:
+    """`keys` come from Python, with dotted names or as nested dictionaries."""
+    return validate(kind, read_values(path, overrides, keys))
+
+
+def read_values(path: str | Path | None, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None) -> dict:
     values = {} if path is None else _read_file(Path(path))
     for override in overrides:
         _apply_override(values, override)
-    return validate(kind, values)
+    _update(values, keys or {})
+    return values
 
 
 def validate(kind: type[SettingsT], values: Any) -> SettingsT:
@@ -148,6 +156,22 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise DiscoError(f"`{override}` should have the form key=value")
+    # Anything else is taken as typed, so that a path may hold `#` or `: `.
+    is_yaml = text.startswith(("[", "{")) or NULL.match(text)
+    section, name = _section_of(values, key)
+    section[name] = _parse_yaml(text, f"The value of {key}") if is_yaml else text
+
+
+def _update(values: dict[str, Any], keys: Mapping[str, Any], is_dotted: bool = True) -> None:
+    for key, value in keys.items():
+        section, name = _section_of(values, key) if is_dotted else (values, key)
+        if isinstance(value, dict) and isinstance(section.get(name), dict):
+            _update(section[name], value, is_dotted=False)  # a class's name may hold a dot
+        else:
+            section[name] = value
+
+
+def _section_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     *sections, name = key.split(".")
     for section in sections:
         if values.get(section) is None:
@@ -155,6 +179,4 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         values = values[section]
         if not isinstance(values, dict):
             raise DiscoError(f"{key}: unknown key")
-    # Anything else is taken as typed, so that a path may hold `#` or `: `.
-    is_yaml = text.startswith(("[", "{")) or NULL.match(text)
-    values[name] = _parse_yaml(text, f"The value of {key}") if is_yaml else text
+    return values, name

@@ -1,12 +1,23 @@
 """The options of the commands that put a set to use. docs/predict.md, serving.md and export.md describe each key."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from clip_disco.config.attack import Answer
 from clip_disco.config.reading import Seed, Settings
 from clip_disco.config.recipe import Text
+
+
+def _known_answer(answer: str) -> str:
+    if top := re.fullmatch(r"top-?([1-9]\d{0,8})", answer):
+        return f"top-{top[1]}"
+    if answer not in ("scores", "label"):
+        raise ValueError("should be scores, label, or top-K such as top-5")
+    return answer
+
+
+Answer = Annotated[str, AfterValidator(_known_answer)]
 
 
 class Exchange(Settings):
@@ -24,7 +35,7 @@ class Answering(Exchange):
     batch_size: PositiveInt = 32
 
 
-class Prediction(Answering):
+class PredictSettings(Answering):
     answer: Answer = "top-1"
     format: Literal["table", "csv", "jsonl"] = "table"
     seed: Seed | None = None

@@ -1,1 +1,1 @@
-"""Particles wrapped into a callable, pixels -> scores."""
+"""Objects that sample answers: Disco, the baselines and other people's models. They wrap one another."""

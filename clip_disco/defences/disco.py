@@ -1,84 +1,124 @@
-"""Disco: answer each image with the mean logits of a fresh choice of particles."""
+"""Particles behind a router: Disco, and the undefended baselines, whose routers always choose alike."""
 
-import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from clip_disco import store
-from clip_disco.config.reading import Settings, validate
-from clip_disco.config.recipe import Precision, RouterSettings
-from clip_disco.data.images import check_pixels
-from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles
-from clip_disco.routing import Router, router_for
-
-log = logging.getLogger(__name__)
+from clip_disco.config.recipe import Precision
+from clip_disco.defences.base import Defence, Materials, NoiseSource
+from clip_disco.defences.inputs import as_pixels
+from clip_disco.defences.routing import Router, SubsetRouter
+from clip_disco.fingerprints import digest
+from clip_disco.models.base import NO_HOOKS, Hook, Hooks, Particles
 
 
-class Disco(nn.Module):
+class Disco(NoiseSource):
+    """Answers each image along a fresh random route. Its strength is the gated router's spread."""
+
+    name = "disco"
+    needs_set = True
+    scores_may_mislead = False
+    has_bf16 = True
+    strengths = (4.0, 0.5, 128.0)
+    folder: Path | None = None  # where it was loaded from
+
     def __init__(self, particles: Particles, router: Router, precision: Precision = "fp32") -> None:
         super().__init__()
         self.particles, self.router, self.precision = particles, router, precision
         self.classes, self.preprocess = particles.classes, particles.preprocess
-        self.eval()
+        self.is_random, self.is_exact, self.routing = router.is_random, router.is_listable, str(router)
+        self.training = False
+        if particles.training:
+            particles.eval()
 
-    def train(self, mode: bool = True) -> Self:
-        """Stays in eval mode inside a host model: queries must never update batch-norm statistics."""
-        return super().train(False)
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        return materials.disco
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Any) -> Tensor:
         """[B, C, H, W] floats in [0, 1] -> [B, classes] logits, with a fresh draw for each image."""
-        images = self.checked(images)
-        return self.router.answers(self.particles, images, 1, self.precision)[0]
+        return self.answers(self.checked(images), 1)[0]
 
-    def particle_logits(self, images: Tensor, precision: Precision | None = None) -> Tensor:
+    def particle_logits(self, images: Any, precision: Precision | None = None) -> Tensor:
         """[K, B, classes]."""
-        images = self.checked(images)
-        return self.particles.all_logits(images, precision or self.precision, first=self.router.particles)
+        return self.particles.all_logits(self.checked(images), precision or self.precision, first=self.router.particles)
 
-    def checked(self, images: Tensor) -> Tensor:
+    def checked(self, images: Any) -> Tensor:
         """On the model's device, if they are pixels of the right shape."""
-        check_pixels(images)
-        if images.shape[1:] != self.preprocess.shape:
-            raise DiscoError(
-                f"Expected images of shape [B, {', '.join(map(str, self.preprocess.shape))}], got "
-                f"{list(images.shape)}. model.preprocess turns a PIL image into one."
-            )
-        return images.to(self.particles.device, torch.float32)
+        return as_pixels(images, self.preprocess).to(self.particles.device, torch.float32)
+
+    def answers(self, images: Tensor, repeats: int) -> Tensor:
+        return self.router.answers(self.particles, images, repeats, self.precision)
+
+    def accuracy(self, images: Tensor, labels: Tensor, draws: int, known: Tensor | None = None) -> Tensor:
+        return self.router.accuracy(self.particles, images, labels, draws, self.precision, known)
+
+    def with_hook(self, images: Tensor, hook: Hook) -> Tensor:
+        return self.particles.all_logits(images, self.precision, Hooks(every_stage=hook), self.router.particles).mean(0)
+
+    def variant(self, seed: int | None, precision: Precision = "fp32") -> Self:
+        return type(self)(self.particles, self.router if seed is None else self.router.reseeded(seed), precision)
+
+    def with_strength(self, strength: float) -> Self:
+        return type(self)(self.particles, self.router.with_spread(strength), self.precision)
+
+    def identity(self, examples: Tensor) -> str:
+        return digest(self.particles.fingerprint(), self.routing, self.router.spread)
+
+    def first_particle(self) -> "Disco":
+        return Disco(self.particles, SubsetRouter(particles=1, size=1))
+
+    def ensemble(self) -> "Disco":
+        return Disco(self.particles, SubsetRouter(self.particles.count, size=self.particles.count))
 
 
-class _LoadOptions(Settings):
-    precision: Precision
-    seed: int | None
-    router: RouterSettings
+class Undefended(Defence):
+    name = "single"
+
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        return materials.undefended
 
 
-def load(
-    path: str | Path,
-    *,
-    device: str | torch.device = "cpu",
-    precision: Precision = "fp32",
-    seed: int | None = None,
-    router: Mapping[str, Any] | None = None,
-    pretrained: str | Path | None = None,
-) -> Disco:
-    """Load a trained set, from a folder or a Hub name, as a module from [0, 1] pixels to logits.
+class Ensemble(Disco):
+    """The mean logits of all particles."""
 
-    `seed` fixes the draws, for experiments only: whoever knows it knows every route. `router` overrides keys
-    of the recipe's router. `pretrained` names the backbone's weights where they have moved.
-    """
-    folder = store.locate(path)
-    manifest = store.read_manifest(folder)
-    router = manifest.recipe.router.model_dump() | dict(router or {})
-    options = validate(_LoadOptions, {"precision": precision, "seed": seed, "router": router})
-    if options.router.policy == "gated" and manifest.backbone is None:
-        raise DiscoError("router.policy=gated mixes adapters in one backbone, and this is a set of CNNs")
-    if options.router.policy == "gated" and options.router.spread is None and manifest.recipe.model.particles > 1:
-        log.warning("%s has no calibrated router.spread, so it is 0. This weakens the defence: give one.", folder)
-    draws = router_for(options.router, manifest.recipe.model.particles, options.seed)
-    particles = store.load_particles(folder, manifest, str(pretrained) if pretrained else None)
-    return Disco(particles.to(device), draws, precision)
+    name = "ensemble"
+
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        return materials.disco.ensemble()
+
+
+class SubsetDisco(Disco):
+    """The paper's router, on a set that may have another."""
+
+    name = "disco-subset"
+
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        own = materials.disco.router
+        return Disco(materials.disco.particles, SubsetRouter(own.particles, own.size, own.replacement))
+
+
+class PublicBackbone(Defence):
+    """A set's backbone and head without its adapters: what an opponent has before he trains anything."""
+
+    is_random = False
+
+    def __init__(self, particles: Particles) -> None:
+        super().__init__()
+        self.particles = particles
+
+    def forward(self, images: Tensor, hooks: Hooks = NO_HOOKS) -> Tensor:
+        model = self.particles.public_model("fp32", hooks)
+        assert model
+        return model(images)
+
+    def with_hook(self, images: Tensor, hook: Hook) -> Tensor:
+        return self(images, Hooks(every_stage=hook))
+
+    def identity(self, examples: Tensor) -> str:
+        return digest(self.title(), self.particles.fingerprint())

@@ -1,88 +1,146 @@
-"""Baselines that add noise to a classifier: to its input (RND), to its features (RF), or under a vote (RBC)."""
+"""Baselines that add noise to a model: to its input (RND), to its features (RF), or under a vote (RBC)."""
 
-import copy
-from abc import abstractmethod
+from contextlib import suppress
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from clip_disco.answers import predicted
 from clip_disco.config.recipe import Precision
-from clip_disco.defences.base import Classifier, Defence
+from clip_disco.defences.base import Defence, Materials, NoiseSource
+from clip_disco.errors import DiscoError
+from clip_disco.fingerprints import digest
 from clip_disco.seeds import derive_seed
 
 VALUES_PER_PASS = 2**22  # of the copies of a batch that are answered together
 
 
-class NoisyDefence(Defence):
+class AddedNoise(NoiseSource):
+    strengths = (0.02, 1e-4, 1.0)
     noise: float
 
-    def __init__(self, inner: Classifier, noise: float, device: torch.device) -> None:
-        self.inner, self.noise, self.device = inner, noise, device
-        self.is_random, self.gives_scores = inner.is_random or noise > 0, inner.gives_scores
-        self.has_bf16, self.router = inner.has_bf16, inner.router
-        self._generator = torch.Generator(device)
-        self._generator.seed()
+    def __init__(self, inner: Defence, noise: float = 0.0) -> None:
+        super().__init__(inner)
+        self.noise, self.is_random = noise, inner.is_random or noise > 0
+        self.gives_scores, self.scores_may_mislead = inner.gives_scores, inner.scores_may_mislead
+        self.has_bf16, self.takes_8_bits, self.routing = inner.has_bf16, inner.takes_8_bits, inner.routing
+        self._seeded: np.random.Generator | None = None
+
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        return materials.calibrated(cls(materials.disco if cls.needs_set else materials.undefended))
+
+    def with_strength(self, strength: float) -> Self:
+        return self.replaced(noise=strength, is_random=self.inner.is_random or strength > 0)
 
     def variant(self, seed: int | None, precision: Precision = "fp32") -> Self:
-        other = copy.copy(self)
-        other.inner = self.inner.variant(seed, precision)
+        other = super().variant(seed, precision)
         if seed is not None:
-            other._generator = torch.Generator(self.device).manual_seed(derive_seed(seed, "noise"))
+            other._seeded = np.random.default_rng(derive_seed(seed, "noise"))
         return other
 
     def answers(self, images: Tensor, repeats: int) -> Tensor:
         most = max(1, VALUES_PER_PASS // images.numel())
         copies = (images.repeat(min(most, repeats - done), 1, 1, 1) for done in range(0, repeats, most))
-        return torch.cat([self._noisy_answer(batch) for batch in copies]).unflatten(0, (repeats, len(images)))
+        return torch.cat([self(batch) for batch in copies]).unflatten(0, (repeats, len(images)))
 
-    def settings(self) -> tuple:
-        return self.noise, self.inner.settings()
+    def identity(self, examples: Tensor) -> str:
+        return digest(self.title(), self.noise, self.inner.identity(examples))
 
-    @abstractmethod
-    def _noisy_answer(self, images: Tensor) -> Tensor: ...
+    def _draw(self, like: Tensor, is_uniform: bool = False) -> Tensor:
+        # Unseeded, every draw starts from the operating system. torch's CPU generator would keep only 32 bits of that.
+        stream = self._seeded or np.random.default_rng()
+        if like.is_cpu:
+            return torch.from_numpy((stream.random if is_uniform else stream.standard_normal)(like.shape, np.float32))
+        generator = torch.Generator(like.device).manual_seed(int(stream.integers(2**63)))
+        return (torch.rand if is_uniform else torch.randn)(like.shape, generator=generator, device=like.device)
 
     def _add_gaussian(self, values: Tensor) -> Tensor:
-        return torch.randn(values.shape, generator=self._generator, device=self.device).mul_(self.noise).add_(values)
+        return values.add(self._draw(values), alpha=self.noise)
 
 
-class InputNoise(NoisyDefence):
+class InputNoise(AddedNoise):
     """RND (Qin et al., NeurIPS 2021). `noise` is a standard deviation in pixel units."""
 
-    def _noisy_answer(self, images: Tensor) -> Tensor:
+    name = "rnd"
+
+    def forward(self, images: Tensor) -> Tensor:
         return self.inner.answers(self._add_gaussian(images).clamp_(0, 1), 1)[0]
 
 
-class FeatureNoise(NoisyDefence):
+class NoisyDisco(InputNoise):
+    name = "disco-rnd"
+    needs_set = True
+
+
+class FeatureNoise(AddedNoise):
     """RF (Nguyen et al., ICLR 2024). `noise` is one absolute standard deviation for all stages."""
 
-    def _noisy_answer(self, images: Tensor) -> Tensor:
-        return self.inner.disturbed(images, self._add_gaussian)
+    name = "rf"
+    strengths = (0.02, 1e-5, 100.0)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.inner.with_hook(images, self._add_gaussian)
+
+    def around(self, network: Defence, examples: Tensor) -> Defence:
+        # In a network of another design the same level could drown the features, and weaken the attack.
+        is_alike = network is self.inner or _stage_shapes(network, examples) == _stage_shapes(self.inner, examples)
+        return super().around(network, examples) if is_alike else network
 
 
-class RegionVote(NoisyDefence):
-    """RBC (Cao and Gong, ACSAC 2017): the commonest label among `votes` points of a cube of radius `noise`."""
+def _stage_shapes(network: Defence, examples: Tensor) -> set[torch.Size]:
+    shapes = set()
 
-    def __init__(self, inner: Classifier, noise: float, device: torch.device, votes: int) -> None:
-        super().__init__(inner, noise, device)
-        self.votes, self.gives_scores = votes, False
+    def record(features: Tensor) -> Tensor:
+        shapes.add(features.shape[-2:])
+        return features
 
-    def answers(self, images: Tensor, repeats: int) -> Tensor:
-        return torch.stack([self._vote(images) for _ in range(repeats)])
+    with suppress(DiscoError):
+        network.with_hook(examples[:1], record)
+    return shapes
 
-    def settings(self) -> tuple:
-        return super().settings(), self.votes
 
-    def _vote(self, images: Tensor) -> Tensor:
+class CubeNoise(AddedNoise):
+    """One of RBC's voters. `noise` is the radius of the cube around the image."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        offsets = self._draw(images, is_uniform=True).sub_(0.5)
+        return self.inner.answers(images.add(offsets, alpha=2 * self.noise).clamp_(0, 1), 1)[0]
+
+
+class RegionVote(NoiseSource):
+    """RBC (Cao and Gong, ACSAC 2017): the commonest label of `votes` voters."""
+
+    name = "rbc"
+    strengths = CubeNoise.strengths
+    gives_scores = False
+    inner: CubeNoise
+
+    def __init__(self, inner: CubeNoise, votes: int) -> None:
+        super().__init__(inner)
+        self.votes, self.noise, self.is_random = votes, inner.noise, inner.is_random
+        self.takes_8_bits, self.routing = inner.takes_8_bits, inner.routing
+
+    @classmethod
+    def build(cls, materials: Materials) -> Defence:
+        return materials.calibrated(cls(CubeNoise(materials.undefended), materials.votes))
+
+    def forward(self, images: Tensor) -> Tensor:
         majority = self.votes // 2 + 1
-        first = super().answers(images, majority)
+        first = predicted(self.inner.answers(images, majority))
         winners, disputed = first[0].clone(), (first != first[0]).any(0)
-        if disputed.any():  # elsewhere the remaining votes could change nothing
-            rest = [super().answers(images[disputed], self.votes - majority)] if self.votes > majority else []
-            winners[disputed] = torch.cat([first[:, disputed], *rest]).mode(0).values
+        if disputed.any() and self.votes > majority:  # elsewhere the remaining votes could change nothing
+            rest = predicted(self.inner.answers(images[disputed], self.votes - majority))
+            winners[disputed] = torch.cat([first[:, disputed], rest]).mode(0).values
         return winners
 
-    def _noisy_answer(self, images: Tensor) -> Tensor:
-        offsets = torch.rand(images.shape, generator=self._generator, device=self.device).sub_(0.5)
-        return predicted(self.inner.answers(images.add(offsets, alpha=2 * self.noise).clamp_(0, 1), 1)[0])
+    def with_strength(self, strength: float) -> Self:
+        return type(self)(self.inner.with_strength(strength), self.votes)
+
+    def around(self, network: Defence, examples: Tensor) -> Defence:
+        return self.inner.around(network, examples)
+
+    def identity(self, examples: Tensor) -> str:
+        return digest(self.votes, self.inner.identity(examples))

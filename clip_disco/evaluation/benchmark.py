@@ -1,203 +1,210 @@
-"""The `attack` command: every run of a plan against every defence, on the same images."""
+"""Run a plan: every attack against every defence, on the same images. Results come out as data, as they grow."""
 
 import logging
-import math
+import os
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import torch
 from accelerate import PartialState
-from accelerate.utils import set_seed
+from accelerate.utils import gather_object
 from torch import Tensor
 from tqdm import tqdm
 
-from clip_disco.config.plan import Plan
-from clip_disco.config.recipe import Precision
-from clip_disco.data.batches import Batches
-from clip_disco.evaluation.harness import Contest, attack_batch, images_per_batch
-from clip_disco.evaluation.jobs import Job, list_jobs
-from clip_disco.evaluation.lineup import Lineup
+from clip_disco.attacks.eight_bits import on_grid
+from clip_disco.attacks.goal import Goal
+from clip_disco.defences.base import Defence
+from clip_disco.defences.disco import Disco
+from clip_disco.defences.external import ExternalModel
+from clip_disco.defences.noise import FeatureNoise
+from clip_disco.errors import DiscoError
+from clip_disco.evaluation.cache import Cache, work_digest
+from clip_disco.evaluation.images import fingerprint, labels_of
+from clip_disco.evaluation.jobs import Job
+from clip_disco.evaluation.materials import build_defences
 from clip_disco.evaluation.notes import run_notes
 from clip_disco.evaluation.pace import Pace, affordable_images
-from clip_disco.evaluation.precision import query_precision
-from clip_disco.evaluation.results import Results, Row
+from clip_disco.evaluation.plan import Plan
+from clip_disco.evaluation.planning import Planner
+from clip_disco.evaluation.results import NO_DEFENCE, RF, Results
 from clip_disco.evaluation.rows import described_row, with_outcomes
-from clip_disco.evaluation.saved_work import SavedWork, digest
 from clip_disco.evaluation.selection import Selection, select_reliable
-from clip_disco.evaluation.subject import Names, open_subject
-from clip_disco.hardware import full_fp32, join_processes, resolve_precision
-from clip_disco.reports.report import Report
-from clip_disco.seeds import derive_seed
+from clip_disco.evaluation.study import Request, Study, open_study
+from clip_disco.evaluation.targets import random_targets, target_class, targeted_goal
+from clip_disco.evaluation.worst_case import with_worst_cases
+from clip_disco.hardware import full_fp32
+from clip_disco.loading import saved_digest
+from clip_disco.seeds import derive_seed, seeded
 from clip_disco.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
 USUAL_IMAGES = 32
-LONGEST_WAIT = timedelta(days=30)  # of one process for another, whose images may hold out far longer
 SCAN_BATCH = 64
-USES = ("defence", "attack", "scoring")  # each has its own random stream
 
 
 @torch.no_grad()
-def run_plan(names: Names, plan: Plan) -> None:
-    processes = PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
-    join_processes(processes)
-    with full_fp32(processes.device):
-        Benchmark(names, plan, processes).run()
-    processes.destroy_process_group()
-
-
-class Benchmark:
-    def __init__(self, names: Names, plan: Plan, processes: PartialState) -> None:
-        self.names, self.plan, self.processes = names, plan, processes
+def run_plan(
+    request: Request,
+    plan: Plan,
+    folder: Path,
+    processes: PartialState,
+    device: torch.device,
+    on_results: Callable[[Results], object] = lambda results: None,
+) -> Results | None:
+    """The main process gets the results, and passes them to `on_results` after each job."""
+    with full_fp32(device):
         with processes.local_main_process_first():
-            self.subject = open_subject(names, plan, processes.device)
-        self.folder = Path(plan.output_dir).expanduser() if plan.output_dir else (names.set_dir or Path()) / "attack"
-        self.work = SavedWork(self.folder, processes)
-        self.subject.identity = self.work.agreed(lambda: self.subject.identity)
-        self.lineup = Lineup(self.subject, self.work)
-        self.defences = self.lineup.defences
-        self.examples = self.subject.examples()
-        jobs = list_jobs(plan, self.defences, self.subject.surrogate is not None, processes.device.type == "cuda")
-        self.jobs = [job if job.obstacle else replace(job, precision=self._precision(job)) for job in jobs]
-        self.pace = Pace(self.examples[0])
+            study = open_study(request, _with_shared_requests(plan, processes.num_processes), device)
+        cache = Cache(folder, processes)
+        defences, notes = build_defences(study, plan, request.defences, cache)
+        if any(defence.takes_8_bits for defence in defences.values()):
+            plan = plan.model_copy(update={"quantize": True})
+        planner, pace = Planner(study, plan, cache), Pace(study.examples[0])
+        jobs = planner.jobs(defences)
+        key = (list(map(planner.identity, defences.values())), fingerprint(study.images), plan.seed, plan.draws)
+        wanted = plan.images or (USUAL_IMAGES if plan.attacks else _suite_size(jobs, plan, pace, cache, key))
+        chosen = _choose_images(study, defences, plan, wanted, cache, key)
+        ((images, labels),) = study.images.at([np.array(chosen.positions)])
+        images, goal = on_grid(images) if plan.quantize else images, _goal(study, plan, labels, jobs)
+        clean = {"images": images, "labels": labels} | ({"targets": goal.classes} if goal.is_targeted else {})
+        clean_name = f"clean_{work_digest(*clean.values())}"
+        cache.save_tensors(clean_name, clean)
 
-    def run(self) -> None:
-        self._choose_images()
-        # For each job and trial, the images that this process has still to attack.
-        waiting = [self._waiting(job) for job in self.jobs]
-        counts = [(job, sum(map(len, trials))) for job, trials in zip(self.jobs, waiting, strict=True)]
-        seconds = sum(self._seconds_per_image(job) * count for job, count in counts if count)
-        log.info(
-            "This takes up to about %s, and less as images break. A rerun resumes it.", tqdm.format_interval(seconds)
-        )
-
-        report = Report(self.folder, self._empty_results()) if self.processes.is_main_process else None
-        total = sum(max(1, job.settings.budget * job.settings.runs) * count for job, count in counts)
-        with progress_bar("attacking", total, "query", self.processes.is_main_process) as bar:
-            for job, trials in zip(self.jobs, waiting, strict=True):
-                bar.set_description(f"{job.defence}, {job.settings.attack}, {job.settings.strategy}", refresh=False)
-                for trial, indices in enumerate(trials):
-                    self._attack(job, trial, indices, bar)
-                if report:
-                    report.add(self._rows(job))
-        if report:
-            report.finish()
-
-    def _precision(self, job: Job) -> Precision:
-        settings, defence = job.settings, self.defences[job.defence]
-        wanted = resolve_precision(self.plan.precision, self.subject.device)
-        reading = (settings.repeats, settings.uses("denoise"), settings.uses("match"), settings.kind.sees == "nothing")
-        key = (self._identity(job.defence), *self.examples, wanted, reading, settings.denoise)
-        return self.work.remembered(
-            "precision", key, lambda: query_precision(defence, settings, wanted, *self.examples)
-        )
-
-    def _choose_images(self) -> None:
-        plan, subject = self.plan, self.subject
-        batches = Batches(subject.images, subject.preprocess, subject.device)
-        key = (list(map(self._identity, self.defences)), subject.images.fingerprint(), plan.seed, plan.draws)
-        wanted = plan.images or (USUAL_IMAGES if plan.attacks else self._suite_size(key))
-
-        def select() -> dict:
-            seed = derive_seed(plan.seed, "selection")
-            set_seed(seed % 2**32)
-            judges = {name: defence.variant(seed) for name, defence in self.defences.items()}
-            found = select_reliable(
-                judges, batches.at(batches.in_order(SCAN_BATCH)), wanted, plan.clean_images, plan.draws
-            )
-            positions = batches.readable()[found.positions].tolist()
-            return vars(replace(found, positions=positions, unreadable=list(batches.unreadable.values())))
-
-        self.wanted = wanted
-        self.chosen = Selection(**self.work.remembered("images", (*key, wanted, plan.clean_images), select))
-        ((self.images, self.labels),) = batches.at([np.array(self.chosen.positions)])
-        self.clean_name = f"clean_{digest(self.images, self.labels)}"
-        self.work.save_tensors(self.clean_name, {"images": self.images, "labels": self.labels})
-        log.info(
-            "Attacking %d %s images; %d unreliable ones were dropped",
-            len(self.labels),
-            plan.data.split,
-            self.chosen.dropped,
-        )
-
-    def _suite_size(self, key: tuple) -> int:
-        """Remembered, as another timing would choose other images, and a rerun could not resume."""
-
-        def size() -> int:
-            seconds = sum(self._seconds_per_image(job) for job in self.jobs if not job.obstacle) * self.plan.trials
-            return affordable_images(seconds / self.processes.num_processes, self.plan.minutes)
-
-        return self.work.remembered("size", (*key, self.jobs, self.plan.minutes, self.plan.trials), size)
-
-    def _seconds_per_image(self, job: Job) -> float:
-        return self.pace.seconds_per_image(self._contest(job, 0, 0), job.defence, job.precision)
-
-    def _waiting(self, job: Job) -> list[Tensor]:
-        trials = () if job.obstacle else range(self.plan.trials)
-        missing = (self.work.missing(self._files(job, trial), len(self.labels)) for trial in trials)
-        shares = (torch.tensor(images).long().tensor_split(self.processes.num_processes) for images in missing)
-        return [share[self.processes.process_index] for share in shares]
-
-    def _attack(self, job: Job, trial: int, indices: Tensor, bar: tqdm) -> None:
-        files = self._files(job, trial)
-        batches = math.ceil(len(indices) / images_per_batch(self.plan, self.images))
-        for batch in indices.tensor_split(batches) if batches else ():
-            # Seeded by its place alone, so that a row does not depend on the rows before it.
-            defence, attack, scoring = (derive_seed(self.plan.seed, use, trial, int(batch[0])) for use in USES)
-            set_seed(defence % 2**32)  # for an outside model's own randomness
-            contest = self._contest(job, defence, scoring)
-            outcomes = attack_batch(contest, self.images[batch], self.labels[batch], attack, bar.update)
-            for name, outcome in zip(files, outcomes, strict=True):
-                self.work.save_batch(name, batch, outcome)
-            bar.update(0 if job.settings.budget else len(batch))
-        self.work.join(files, len(self.labels))
-
-    def _contest(self, job: Job, defence_seed: int, scoring_seed: int) -> Contest:
-        defence = self.defences[job.defence]
-        victim, judge = defence.variant(defence_seed, job.precision), defence.variant(scoring_seed)
-        return Contest(victim, judge, job.settings, self.subject.surrogate, self._marks(job))
-
-    def _marks(self, job: Job) -> list[int]:
-        """The last few of 1, 3, 10, 30, ... below the budget."""
-        budget = job.settings.budget
-        marks = [mark for power in range(len(str(budget))) for mark in (10**power, 3 * 10**power) if mark < budget]
-        return marks[max(0, len(marks) - self.plan.curve_points) :]
-
-    def _identity(self, name: str) -> tuple:
-        return self.subject.identity, name, self.defences[name].settings()
-
-    def _files(self, job: Job, trial: int) -> list[str]:
-        """The name of each radius's outcome."""
-        settings = job.settings
-        decisive = settings.model_dump(exclude={"batch_size", "epsilon"})
-        key = digest(self._identity(job.defence), self.clean_name, decisive, job.precision, self._marks(job), trial)
-        prefix = f"{job.defence}_{settings.attack}_{settings.strategy}"
-        return [f"{prefix}_{radius:.4g}_{digest(key, radius)}" for radius in settings.epsilon]
-
-    def _rows(self, job: Job) -> list[Row]:
-        defence = self.defences[job.defence]
-        rows = [described_row(job, radius, defence, self.chosen) for radius in job.settings.epsilon]
-        if job.obstacle:
-            return rows
-        scoring = "exact" if defence.is_exact or not defence.is_random else f"{self.plan.draws} draws"
-        trials = zip(*(map(self.work.path, self._files(job, trial)) for trial in range(self.plan.trials)), strict=True)
-        return [
-            with_outcomes(row, self.folder, paths, self._marks(job), scoring=scoring, query_precision=job.precision)
-            for row, paths in zip(rows, trials, strict=True)
-        ]
-
-    def _empty_results(self) -> Results:
-        notes = run_notes(self.plan, self.chosen, self.wanted, self.jobs, self.defences)
-        return Results(
-            set=str(self.names.set_dir or self.names.model),
-            plan=self.plan.model_dump(mode="json"),
-            image_positions=self.chosen.positions,
-            image_classes=[self.subject.classes[label] for label in self.labels.tolist()],
-            images_dropped=self.chosen.dropped,
-            clean_file=self.work.path(self.clean_name).relative_to(self.folder).as_posix(),
-            notes=[*notes, *self.lineup.notes, *self.subject.notes],
+        results = Results(
+            set=study.title,
+            plan=plan.as_json([job.settings.attack for job in jobs]),
+            complete=False,
+            image_positions=chosen.positions,
+            image_classes=[study.classes[label] if study.classes else str(label) for label in labels.tolist()],
+            images_dropped=chosen.dropped,
+            clean_file=cache.path(clean_name).relative_to(folder).as_posix(),
+            set_digests={os.path.relpath(path.resolve(), folder.resolve()): saved_digest(path) for path in study.sets},
+            notes=[*run_notes(plan, chosen, wanted, jobs), *planner.notes, *notes, *study.notes],
             rows=[],
+            **_roles(study, defences),
         )
+        files = [_files(job, (planner.key(job), clean_name), plan.trials) for job in jobs]
+        # For each job and trial, the images that this process has still to attack.
+        waiting = [[cache.own_missing(names, len(labels)) for names in trials] for trials in files]
+        counts = [(job, sum(map(len, trials))) for job, trials in zip(jobs, waiting, strict=True)]
+        seconds = sum(pace.seconds_per_image(job) * count for job, count in counts if count)
+        estimate = tqdm.format_interval(seconds)
+        log.info("This takes up to about %s, and less as images break. A rerun resumes it.", estimate)
+
+        total = sum(max(1, job.settings.budget * job.settings.runs) * count for job, count in counts)
+        with progress_bar("attacking", total, "query", processes.is_main_process) as bar:
+            for job, trial_files, trial_images in zip(jobs, files, waiting, strict=True):
+                bar.set_description(f"{job.row}, {job.settings.attack.title()}, {job.settings.strategy}", refresh=False)
+                for trial, (names, indices) in enumerate(zip(trial_files, trial_images, strict=True)):
+                    for batch, outcomes in job.run(images, goal, indices, trial, bar.update):
+                        cache.save_batch(names, batch, outcomes)
+                        bar.update(0 if job.settings.budget else len(batch))
+                    cache.join(names, len(labels))
+                update: dict = {"requests": _requests(defences), "complete": job is jobs[-1]}
+                if processes.is_main_process:
+                    rows = _rows(job, trial_files, chosen, cache)
+                    results = with_worst_cases(results.model_copy(update=update | {"rows": results.rows + rows}))
+                    on_results(results)
+        return results if processes.is_main_process else None
+
+
+def _with_shared_requests(plan: Plan, processes: int) -> Plan:
+    limit = plan.model.max_requests
+    return plan.model_copy(
+        update={"model": plan.model.model_copy(update={"max_requests": limit and limit // processes})}
+    )
+
+
+def _suite_size(jobs: list[Job], plan: Plan, pace: Pace, cache: Cache, key: tuple) -> int:
+    """Remembered, as another timing would choose other images, and a rerun could not resume."""
+    running = [job for job in jobs if not job.skip_reason]
+
+    def size() -> int:
+        seconds = sum(map(pace.seconds_per_image, running)) * plan.trials
+        return affordable_images(seconds / cache.processes.num_processes, plan.minutes)
+
+    runs = [(job.row, job.settings.attack.title(), job.settings.strategy, job.settings.budget) for job in running]
+    return cache.remembered("size", (*key, runs, plan.radii, plan.minutes, plan.trials), size)
+
+
+def _choose_images(
+    study: Study, defences: Mapping[str, Defence], plan: Plan, wanted: int, cache: Cache, key: tuple
+) -> Selection:
+    source, target = study.images, target_class(plan.target, study.classes)
+    counts = [
+        defence.network.class_count for defence in defences.values() if isinstance(defence.network, ExternalModel)
+    ]
+    if (highest := max(labels_of(source).max(), target or 0)) >= min(
+        [*filter(None, counts), len(study.classes) or np.inf]
+    ):
+        raise DiscoError(f"The labels and the target run up to {highest}, past the classes that the models have")
+
+    def select() -> dict:
+        seed = derive_seed(plan.seed, "selection")
+        judges = {name: defence.variant(seed) for name, defence in defences.items()}
+        batches = source.at(source.in_order(min(SCAN_BATCH, max(plan.clean_images, 2 * wanted))))
+        with seeded(seed):
+            found = select_reliable(judges, batches, wanted, plan.clean_images, plan.draws, target)
+        positions = source.readable()[found.positions].tolist()
+        return vars(replace(found, positions=positions, unreadable=list(source.unreadable.values())))
+
+    chosen = Selection(**cache.remembered("images", (*key, wanted, plan.clean_images, target), select))
+    log.info(
+        "Attacking %d %s images; %d unreliable ones were dropped",
+        len(chosen.positions),
+        plan.data.split,
+        chosen.dropped,
+    )
+    return chosen
+
+
+def _goal(study: Study, plan: Plan, labels: Tensor, jobs: list[Job]) -> Goal:
+    if plan.target is None:
+        return Goal(labels)
+    target = target_class(plan.target, study.classes)
+    targets = random_targets(labels, study.images, plan.seed) if target is None else torch.full_like(labels, target)
+    needs_starts = any(job.settings.attack.sees == "labels" and not job.skip_reason for job in jobs)
+    return targeted_goal(targets, study.images, needs_starts)
+
+
+def _roles(study: Study, defences: Mapping[str, Defence]) -> dict:
+    """Which rows the verdict is about, and which it compares them with."""
+    found = {
+        NO_DEFENCE: [row for row, defence in defences.items() if defence is study.undefended],
+        RF: [row for row, defence in defences.items() if isinstance(defence, FeatureNoise)],
+    }
+    baselines = {role: rows[0] for role, rows in found.items() if rows}
+    plain = [row for row, defence in defences.items() if isinstance(defence, Disco) and not defence.is_random]
+    headline = [row for row in defences if row not in (*baselines.values(), *plain) or len(study.models) > 1]
+    return {"baselines": baselines, "headline": headline or list(defences)}
+
+
+def _files(job: Job, key: tuple, trials: int) -> list[list[str]]:
+    """For each trial, the name of each radius's outcome."""
+    settings = job.settings
+    prefix = re.sub(r"[^\w.+-]", "-", f"{job.row:.40}_{settings.attack.title():.40}_{settings.strategy}")
+    # One run of a label attack serves all its radii, and its search depends on them.
+    radii = settings.epsilon if settings.attack.sees == "labels" else None
+    return [
+        [f"{prefix}_{radius:.4g}_{work_digest(*key, trial, radius, radii)}" for radius in settings.epsilon]
+        for trial in range(0 if job.skip_reason else trials)
+    ]
+
+
+def _rows(job: Job, files: list[list[str]], chosen: Selection, cache: Cache) -> list:
+    rows = [described_row(job, radius, chosen) for radius in job.settings.epsilon]
+    if job.skip_reason:
+        return rows
+    trials = zip(*(map(cache.path, names) for names in files), strict=True)
+    return [with_outcomes(row, job, cache.folder, paths) for row, paths in zip(rows, trials, strict=True)]
+
+
+def _requests(defences: Mapping[str, Defence]) -> dict[str, int]:
+    """The images that each of other people's models has been sent, under the first row that holds it."""
+    rows = {defence.network: row for row, defence in reversed(list(defences.items()))}
+    external = [(row, model) for model, row in reversed(rows.items()) if isinstance(model, ExternalModel)]
+    return {row: sum(gather_object([model.counter.images])) for row, model in external}

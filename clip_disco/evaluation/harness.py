@@ -7,21 +7,20 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from clip_disco.answers import Model, reveal
-from clip_disco.attacks import ATTACKS
-from clip_disco.attacks.draws import Draws
+from clip_disco.answers import reveal
+from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.label_oracle import LabelOracle
 from clip_disco.attacks.norms import Ball, length
-from clip_disco.attacks.oracle import Oracle, Task
+from clip_disco.attacks.oracle import Oracle, Surrogate, Task
+from clip_disco.attacks.rng import Rng
 from clip_disco.attacks.score_oracle import ScoreOracle
-from clip_disco.attacks.transfer import transfer
-from clip_disco.config.attack import AttackOptions, AttackSettings, uses_surrogate
+from clip_disco.attacks.settings import AttackSettings
 from clip_disco.defences.base import Defence
-from clip_disco.defences.foreign import Foreign
 from clip_disco.errors import DiscoError
 
-CPU_VALUES_PER_BATCH = 16 * 3 * 224**2  # a CPU gains nothing from more, and work is saved batch by batch
 CURVE_SHARE_OF_DRAWS = 0.2
+FIRST_LOOK, LOOKS_APART = 4, 1.2  # in queries: how often to see whether an image has fallen
+DRAWS_TO_CONFIRM = 8
 
 
 class NotDeterministic(DiscoError):
@@ -34,87 +33,122 @@ class Outcome:
 
     adversarial: Tensor
     queries: Tensor
-    scores: Tensor  # the chance that a fresh answer to the adversarial image is right
+    scores: Tensor  # the chance that a fresh answer to the adversarial image is not what the attacker wants
     distances: Tensor  # of the adversarial image; for a label attack, of the closest wrong one in any radius
     curve: Tensor  # [B, marks] the scores had the budget ended at each mark
+    falls: Tensor  # the queries after which most answers were wrong, or infinity
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True)
-class Contest:
+class Setup:
     """`victim` answers the attack, and `judge` is the same defence in fp32 with draws of its own."""
 
     victim: Defence
     judge: Defence
     settings: AttackSettings
-    surrogate: Model | None = None
+    surrogate: Surrogate | None = None
     marks: Sequence[int] = ()
+    finds_falls: bool = False  # against a random model; without it, an image falls when its attack ends
 
 
-def why_not(settings: AttackSettings, defence: Defence, has_surrogate: bool) -> str | None:
-    """The reason that an attack does not apply, if there is one."""
-    if settings.kind.sees == "scores" and (settings.answer == "label" or not defence.gives_scores):
-        return "it needs scores, and the answers are labels"
-    if uses_surrogate(settings.attack, settings.strategy) and not has_surrogate:
-        return "it needs a surrogate"
-    return None
+def robust_scores(judge: Defence, images: Tensor, goal: Goal, draws: int) -> Tensor:
+    chances = judge.accuracy(images, goal.classes, draws)
+    return 1 - chances if goal.is_targeted else chances
 
 
-def images_per_batch(options: AttackOptions, images: Tensor) -> int:
-    most = CPU_VALUES_PER_BATCH // images[0].numel() if images.device.type == "cpu" else options.batch_size
-    return max(1, min(options.batch_size, most))
+def has_fallen(judge: Defence, images: Tensor, goal: Goal) -> Tensor:
+    """[B] whether most fresh answers are wrong. One right answer settles it, so most images cost one pass."""
+    fallen = robust_scores(judge, images, goal, 1) < 0.5
+    if fallen.any() and not judge.is_exact:
+        rows = fallen.nonzero().flatten()
+        fallen[rows] = robust_scores(judge, images[rows], goal.of(rows), DRAWS_TO_CONFIRM) < 0.5
+    return fallen
+
+
+class _Progress:
+    """Scores what the attack holds while it runs. The attack learns nothing of this, and is not charged for it."""
+
+    def __init__(self, setup: Setup, clean: Tensor, goal: Goal) -> None:
+        self.setup, self.clean, self.goal = setup, clean, goal
+        self.marks = torch.tensor(setup.marks, dtype=torch.long, device=clean.device)[:, None]
+        balls = len(setup.settings.epsilon) // setup.settings.runs
+        self.curves = torch.full((balls, len(clean), len(self.marks)), torch.nan, dtype=torch.float64)
+        self.falls = torch.full((balls, len(clean)), torch.inf)
+        self._looks = setup.finds_falls and setup.victim.is_random
+        self._next_looks = torch.full((len(clean),), FIRST_LOOK, dtype=torch.float32, device=clean.device)
+
+    def held(self, oracle: Oracle, indices: Tensor) -> list[Tensor]:
+        results = oracle.results(indices)
+        for ball, images in zip(oracle.balls, results, strict=True):
+            check_within_bounds(self.setup.settings.attack.title(), ball.of(indices), self.clean[indices], images)
+        return results
+
+    def before_charge(self, oracle: Oracle, spent: Tensor) -> None:
+        judge, draws = self.setup.judge, math.ceil(CURVE_SHARE_OF_DRAWS * self.setup.settings.draws)
+        if len(self.marks) and (passing := (oracle.spent <= self.marks) & (spent > self.marks)).any():
+            for mark in passing.any(1).nonzero().flatten().tolist():
+                indices = passing[mark].nonzero().flatten()
+                for curve, images in zip(self.curves, self.held(oracle, indices), strict=True):
+                    curve[indices.cpu(), mark] = robust_scores(judge, images, self.goal.of(indices), draws)
+        # Each image has its own clock, and is looked at only when it is about to be charged again.
+        if self._looks and len(
+            due := ((oracle.spent >= self._next_looks) & (spent > oracle.spent)).nonzero().flatten()
+        ):
+            self._next_looks[due] = oracle.spent[due] * LOOKS_APART
+            for falls, images in zip(self.falls, self.held(oracle, due), strict=True):
+                if len(rows := falls[due.cpu()].isinf().nonzero().flatten()):
+                    fallen = due[rows[has_fallen(judge, images[rows], self.goal.of(due[rows]))]]
+                    falls[fallen.cpu()] = oracle.spent[fallen].float().cpu()
 
 
 @torch.no_grad()
 def attack_batch(
-    contest: Contest, clean: Tensor, labels: Tensor, seed: int, on_queries: Callable[[int], object] = lambda count: None
+    setup: Setup, clean: Tensor, goal: Goal, seed: int, on_queries: Callable[[int], object] = lambda count: None
 ) -> list[Outcome]:
     """One outcome for each radius. `on_queries` hears of every query made or saved: in all, the whole budget."""
-    settings, judge = contest.settings, contest.judge
-    clean, labels = clean.repeat(settings.runs, 1, 1, 1), labels.repeat(settings.runs)
-    marks = torch.tensor(contest.marks, dtype=torch.long, device=clean.device)[:, None]
-    curves = torch.full(
-        (len(settings.epsilon) // settings.runs, len(clean), len(marks)), torch.nan, dtype=torch.float64
-    )
+    settings, victim, attack = setup.settings, setup.victim, setup.settings.attack
+    rows = torch.arange(len(clean), device=clean.device).repeat(settings.runs)
+    clean, goal, sees_labels = clean[rows], goal.of(rows), attack.sees == "labels"
+    progress = _Progress(setup, clean, goal)
 
-    def scored(indices: Tensor, draws: int) -> list[tuple[Tensor, Tensor]]:
-        results = oracle.results(indices)
-        for ball, images in zip(oracle.balls, results, strict=True):
-            _check_within_bounds(settings.attack, ball.of(indices), clean[indices], images)
-        return [(images, judge.accuracy(images, labels[indices], draws)) for images in results]
+    def answers(queries: Tensor, repeats: int) -> Tensor:
+        return reveal(victim.answers(queries, repeats), "label" if sees_labels else settings.answer)
 
     def before_charge(spent: Tensor, new: int) -> None:
         on_queries(new)
-        if len(marks) and (passing := (oracle.spent <= marks) & (spent > marks)).any():
-            for mark in passing.any(1).nonzero().flatten().tolist():
-                indices = passing[mark].nonzero().flatten()
-                found = scored(indices, math.ceil(CURVE_SHARE_OF_DRAWS * settings.draws))
-                curves[:, indices.cpu(), mark] = torch.stack([scores for _, scores in found])
+        progress.before_charge(oracle, spent)
 
-    sees_labels = settings.kind.sees == "labels"
-
-    def answers(queries: Tensor, repeats: int) -> Tensor:
-        return reveal(contest.victim.answers(queries, repeats), "label" if sees_labels else settings.answer)
-
-    task = Task(answers, clean, labels, contest.victim.is_random, contest.surrogate, before_charge)
-    oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(task, settings)
-    draws = Draws(seed, clean.device)
-    if isinstance(oracle, ScoreOracle) and settings.uses("transfer-start"):
-        transfer(oracle, settings, draws)
-        oracle.move(oracle.everyone, oracle.best.clone())
-    ATTACKS[settings.attack](oracle, settings, draws)
+    task = Task(
+        answers,
+        clean.clone(),  # copies, so that an attack cannot move what it is measured against
+        goal.of(torch.arange(len(clean), device=clean.device)),
+        attack.norm,
+        settings.epsilon,
+        settings.budget,
+        victim.is_random,
+        settings.quantize,
+        settings.protocol == "paper",
+        setup.surrogate,
+        before_charge,
+    )
+    oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(task)
+    rng = Rng(seed, clean.device)
+    attack.run(settings.wrapped(oracle, rng), rng)
     on_queries(len(clean) * settings.budget - int(oracle.spent.sum()))
 
     outcomes: list[Outcome] = []
-    finals = zip(scored(oracle.everyone, settings.draws), oracle.spent_for_each_ball(), curves, strict=True)
-    for (images, scores), spent, curve in finals:
-        if isinstance(judge, Foreign) and not judge.is_random and _contradicts(oracle, scores):
+    finals = progress.held(oracle, oracle.everyone), oracle.spent_for_each_ball(), progress.curves, progress.falls
+    for images, spent, curve, falls in zip(*finals, strict=True):
+        scores = robust_scores(setup.judge, images, goal, settings.draws)
+        if victim.scores_may_mislead and not victim.is_random and _contradicts(oracle, scores):
             raise NotDeterministic("The model's answers vary on attacked images. Set model.is_random=true.")
-        distances = oracle.distances if isinstance(oracle, LabelOracle) else length(settings.kind.norm, images - clean)
+        distances = oracle.distances if isinstance(oracle, LabelOracle) else length(attack.norm, images - clean)
         curve = torch.where(curve.isnan(), scores[:, None], curve)
-        by_radius = (values.cpu().chunk(settings.runs) for values in (images, spent, scores, distances, curve))
+        falls = torch.where(scores < 0.5, falls.minimum(spent.cpu()), torch.inf)
+        by_radius = (values.cpu().chunk(settings.runs) for values in (images, spent, scores, distances, curve, falls))
         outcomes += map(Outcome, *by_radius)
     return outcomes
 
@@ -124,6 +158,6 @@ def _contradicts(oracle: Oracle, scores: Tensor) -> bool:
     return bool((scores[oracle.is_broken().cpu()] > 0).any() or ((scores > 0) & (scores < 1)).any())
 
 
-def _check_within_bounds(attack: str, ball: Ball, clean: Tensor, images: Tensor) -> None:
+def check_within_bounds(attack: str, ball: Ball, clean: Tensor, images: Tensor) -> None:
     if not (images.shape == clean.shape and ((images >= 0) & (images <= 1)).all() and ball.holds(clean, images).all()):
         raise RuntimeError(f"{attack} returned an image outside [0, 1] or its {ball.norm} radius")

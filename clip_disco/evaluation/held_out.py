@@ -2,8 +2,8 @@
 
 import logging
 
-from clip_disco.config.plan import HeldOutData
 from clip_disco.config.recipe import DataSettings, SourceSettings
+from clip_disco.config.study import HeldOutData
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.data.seen import SeenImages
 from clip_disco.data.sources import Source, open_source

@@ -1,73 +1,69 @@
-"""List the runs that a plan asks for, or those of the standard suite."""
+"""One attack on one defence, and the loop that runs it for `evaluate`, `benchmark` and `attack` alike."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import product
 
-from clip_disco.config.attack import KINDS, AttackName, AttackOptions, AttackSettings, Norm, effective_strategy
-from clip_disco.config.plan import Plan
-from clip_disco.config.reading import validate
+from torch import Tensor
+
+from clip_disco.attacks.goal import Goal
+from clip_disco.attacks.settings import AttackOptions, AttackSettings
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence
-from clip_disco.evaluation.harness import why_not
+from clip_disco.evaluation.harness import Outcome, Setup, attack_batch
+from clip_disco.evaluation.surrogates import MISSING, Imitation
+from clip_disco.seeds import derive_seed, seeded
 
-# The standard suite. Each norm's first attack runs plain, and each faces a noisy defence with the strategy beside it.
-FOR_SCORES: dict[Norm, dict[AttackName, str]] = {
-    "linf": {"square-linf": "denoise+large-steps", "signhunter-linf": "remeasure+large-steps"},
-    "l2": {"square-l2": "denoise+large-steps", "signhunter-l2": "remeasure+large-steps"},
-    "l0": {"sparse-rs": "denoise+large-steps"},
-}
-FOR_LABELS: dict[Norm, dict[AttackName, str]] = {
-    "linf": {"rays": "large-steps"},
-    "l2": {"hopskipjump": "large-steps"},
-    "l0": {"spaevo": "eot"},
-}
-TRANSFERS: dict[Norm, list[AttackName]] = {"linf": ["transfer", "transfer-momentum"], "l2": ["transfer-l2"], "l0": []}
+CPU_VALUES_PER_BATCH = 16 * 3 * 224**2  # a CPU gains nothing from more, and work is saved batch by batch
+USES = ("defence", "attack", "scoring", "surrogate")  # each has its own random stream
 
 
 @dataclass(frozen=True)
 class Job:
-    defence: str
+    row: str  # the defence's name
+    defence: Defence
     settings: AttackSettings
-    obstacle: str | None  # why it does not apply
+    imitation: Imitation | None = None
+    skip_reason: str | None = None
     precision: Precision = "fp32"  # of its queries
+    marks: Sequence[int] = ()
+    is_benchmark: bool = True  # which fixes the defence's draws, and looks for each image's fall
 
-
-def list_jobs(plan: Plan, defences: Mapping[str, Defence], has_surrogate: bool, on_gpu: bool) -> list[Job]:
-    """A strategy loses the parts that would do nothing, and runs that are then alike are listed once."""
-    options = plan.model_dump(include=set(AttackOptions.model_fields))
-    jobs = []
-    for name, defence in defences.items():
-        asked = list(product(plan.attacks, ["plain"])) if plan.attacks else _suite(plan, name, defence, has_surrogate)
-        if plan.strategies:
-            asked = list(product(dict(asked), plan.strategies))
-        runs = dict.fromkeys(
-            (attack, effective_strategy(wanted, attack, defence.is_random)) for attack, wanted in asked
+    def setup(self, defence_seed: int = 0, scoring_seed: int = 0, surrogate_seed: int = 0) -> Setup:
+        victim = self.defence.variant(defence_seed if self.is_benchmark else None, self.precision)
+        surrogate = self.imitation.seeded(surrogate_seed) if self.imitation else None
+        return Setup(
+            victim, self.defence.variant(scoring_seed), self.settings, surrogate, self.marks, self.is_benchmark
         )
-        for attack, strategy in runs:
-            kind = KINDS[attack]
-            radii = plan.radii[kind.norm]
-            # A step on a GPU costs its launches, whatever the batch, so all radii share them.
-            together = kind.sees == "labels" or (on_gpu and kind.norm != "l0")
-            for group in [radii] if together else [[radius] for radius in radii]:
-                settings = validate(
-                    AttackSettings, options | {"attack": attack, "strategy": strategy, "epsilon": group}
-                )
-                jobs.append(Job(name, settings, why_not(settings, defence, has_surrogate)))
-    return jobs
+
+    def run(
+        self,
+        images: Tensor,
+        goal: Goal,
+        indices: Tensor,
+        trial: int = 0,
+        on_queries: Callable[[int], object] = lambda count: None,
+    ) -> Iterator[tuple[Tensor, list[Outcome]]]:
+        """For each batch of `indices`, its outcome at every radius."""
+        batches = math.ceil(len(indices) / images_per_batch(self.settings, images))
+        for batch in indices.tensor_split(batches) if batches else ():
+            # Seeded by its place alone, so that a row does not depend on the rows before it.
+            defence, attack, *others = (derive_seed(self.settings.seed, use, trial, int(batch[0])) for use in USES)
+            with seeded(defence) if self.is_benchmark else nullcontext():
+                outcomes = attack_batch(self.setup(defence, *others), images[batch], goal.of(batch), attack, on_queries)
+            yield batch, outcomes
 
 
-def _suite(plan: Plan, name: str, defence: Defence, has_surrogate: bool) -> list[tuple[AttackName, str]]:
-    runs: list[tuple[AttackName, str]] = []
-    for norm in plan.radii:
-        querying = (FOR_SCORES if defence.gives_scores and plan.answer != "label" else FOR_LABELS)[norm]
-        first = next(iter(querying))
-        runs.append((first, "plain"))
-        if name.startswith("aaa"):
-            runs.append((first, "reverse"))
-        runs += [(attack, strategy if defence.is_random else "plain") for attack, strategy in querying.items()]
-        # One n/a row is enough to show that transfer was not measured.
-        runs += [(attack, "plain") for attack in TRANSFERS[norm][: None if has_surrogate else 1]]
-        if has_surrogate and defence.is_random:
-            runs.append((first, "transfer-start"))
-    return runs
+def skip_reason(settings: AttackSettings, defence: Defence, has_surrogate: bool, is_targeted: bool) -> str | None:
+    """Why an attack does not apply, if it does not."""
+    if settings.attack.sees == "scores" and (settings.answer == "label" or not defence.gives_scores):
+        return "it needs scores, and the answers are labels"
+    if is_targeted and not settings.attack.can_target:
+        return "it has no targeted form"
+    return MISSING[settings.surrogate] if settings.surrogate and not has_surrogate else None
+
+
+def images_per_batch(options: AttackOptions, images: Tensor) -> int:
+    most = CPU_VALUES_PER_BATCH // images[0].numel() if images.device.type == "cpu" else options.batch_size
+    return max(1, min(options.batch_size, most))

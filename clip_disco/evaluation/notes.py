@@ -1,22 +1,26 @@
 """What a reader must know about a run to read its figures rightly."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from clip_disco.config.plan import Plan
-from clip_disco.defences.base import Defence
 from clip_disco.evaluation.jobs import Job
+from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.selection import Selection
 
+PROTOCOLS = {
+    "strict": "The protocol is strict: one lucky wrong answer does not end an attack.",
+    "paper": "The protocol is the paper's: an attack stops at the first wrong answer, which flatters a random defence.",
+}
 
-def run_notes(
-    plan: Plan, chosen: Selection, wanted: int, jobs: Sequence[Job], defences: Mapping[str, Defence]
-) -> list[str]:
+
+def run_notes(plan: Plan, chosen: Selection, wanted: int, jobs: Sequence[Job]) -> list[str]:
+    aim = "untargeted" if plan.target is None else f"targeted ({plan.target}), and any other answer counts as robust"
     count, scanned = len(chosen.positions), len(next(iter(chosen.clean_scores.values())))
     shown = {"scores": "all scores", "label": "only the label"}.get(plan.answer, f"the {plan.answer} scores")
     notes = [
         f"Robust accuracy is over {count} {plan.data.split} images that every defence always classifies correctly; "
         f"{chosen.dropped} others were dropped. Clean accuracy is over the {scanned} images scanned.",
-        f"Attacks are untargeted. An answer shows {shown}{', and queries have 8 bits' * plan.quantize}.",
+        f"Attacks are {aim}. An answer shows {shown}{', and queries have 8 bits' * plan.quantize}.",
+        PROTOCOLS[plan.protocol],
     ]
     if chosen.unreadable:
         notes.append(f"{len(chosen.unreadable)} unreadable images were left out. {' '.join(chosen.unreadable[:5])}")
@@ -24,14 +28,12 @@ def run_notes(
         notes.append(f"The plan asks for {wanted} images, but the data has only {count} reliable ones.")
     if plan.trials > 1:
         notes.append(f"Figures are means of {plan.trials} trials; ± is the standard deviation between trials.")
-    adapted = {job.defence for job in jobs if job.settings.strategy != "plain" and not job.obstacle}
-    misleading = [name for name, defence in defences.items() if defence.is_random or name.startswith("aaa")]
-    if unchallenged := [name for name in misleading if name not in adapted]:
-        notes.append(
-            f"No attack here adapts to {', '.join(unchallenged)}: read those figures as upper bounds. "
-            f"Without `attacks` and `strategies`, the standard suite runs ones that do."
-        )
     notes += dict.fromkeys(
-        f"n/a: {job.settings.attack} on {job.defence}, as {job.obstacle}." for job in jobs if job.obstacle
+        f"n/a: {job.settings.attack.title()} on {job.row}, as {job.skip_reason}." for job in jobs if job.skip_reason
     )
+    if plan.attacks or plan.strategies:
+        notes.append(
+            "Only the attacks that the plan names were run, so read these figures as upper bounds. "
+            "Without `attacks` and `strategies`, the standard suite adapts to each defence."
+        )
     return notes

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from clip_disco.config.attack import AttackSettings
-from clip_disco.evaluation.harness import CURVE_SHARE_OF_DRAWS, Contest
+from clip_disco.evaluation.harness import CURVE_SHARE_OF_DRAWS
+from clip_disco.evaluation.jobs import Job
 
 FEWEST_IMAGES, MOST_IMAGES = 8, 200
 TIMED_VALUES = 2**16  # small images are timed in a batch like the attack's
@@ -20,16 +20,20 @@ class Pace:
         self.examples = examples.repeat(max(1, TIMED_VALUES // examples.numel()), 1, 1, 1)
         self._known: dict[object, float] = {}
 
-    def seconds_per_image(self, contest: Contest, name: str, precision: str) -> float:
+    def seconds_per_image(self, job: Job) -> float:
         """If the image holds out for the whole budget. Only the models' time counts."""
-        settings, judge = contest.settings, contest.judge
-        asking = self._seconds((name, precision), partial(contest.victim.answers, repeats=1))
-        scoring = self._seconds((name, "fp32"), partial(judge.answers, repeats=1))
+        setup = job.setup()
+        settings, judge = setup.settings, setup.judge
+        asking = self._seconds((job.row, job.precision), partial(setup.victim.answers, repeats=1))
+        scoring = self._seconds((job.row, "fp32"), partial(judge.answers, repeats=1))
         draws = settings.draws if judge.is_random and not judge.is_exact else 1
-        scorings = len(settings.epsilon) * draws * (1 + CURVE_SHARE_OF_DRAWS * len(contest.marks))
+        scorings = len(settings.epsilon) * draws * (1 + CURVE_SHARE_OF_DRAWS * len(setup.marks))
         seconds = settings.runs * settings.budget * asking + scorings * scoring
-        if contest.surrogate and (gradients := _gradients(settings)):
-            seconds += settings.runs * gradients * PASSES_PER_GRADIENT * self._seconds("surrogate", contest.surrogate)
+        if surrogate := setup.surrogate:
+            attacks = filter(None, (settings.attack, settings.start))
+            gradients = sum(attack.gradients(settings.queries, surrogate.is_random) for attack in attacks)
+            each = self._seconds((job.row, settings.surrogate), surrogate.defended)
+            seconds += settings.runs * gradients * PASSES_PER_GRADIENT * each
         return seconds
 
     def _seconds(self, key: object, answer: Callable[[Tensor], Tensor]) -> float:
@@ -39,12 +43,6 @@ class Pace:
                 answer(self.examples).cpu()
             self._known[key] = (time.perf_counter() - start) / len(self.examples)
         return self._known[key]
-
-
-def _gradients(settings: AttackSettings) -> int:
-    transfers = settings.kind.sees == "nothing" or settings.uses("transfer-start")
-    searches = settings.queries * settings.pbo.starts * settings.pbo.steps if settings.attack == "pbo" else 0
-    return transfers * settings.transfer.steps + searches
 
 
 def affordable_images(seconds_per_image: float, minutes: float) -> int:

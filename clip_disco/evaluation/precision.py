@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from clip_disco.answers import margin
-from clip_disco.attacks.draws import Draws
-from clip_disco.attacks.readers import reader_for
-from clip_disco.config.attack import AttackSettings
+from clip_disco.attacks.rng import Rng
+from clip_disco.attacks.settings import AttackSettings
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence
 
@@ -22,13 +21,13 @@ def query_precision(
 ) -> Precision:
     """The comparison is with the noise that the strategy leaves: averaging and denoising uncover the rounding."""
     can_compare = defence.has_bf16 and defence.is_random and defence.gives_scores
-    if wanted == "fp32" or not can_compare or settings.kind.sees == "nothing":
+    if wanted == "fp32" or not can_compare or settings.attack.sees == "nothing":
         return "fp32"
-    draws = Draws(0, images.device)
+    rng = Rng(0, images.device)
     # Like an attack's queries: a defence's noise can be weaker on perturbed images than on clean ones.
     images, labels = images[:IMAGES], labels[:IMAGES]
-    images = images + STRIPES * draws.signs(*images.shape[:2], 1, images.shape[3])
-    queries = (images + JITTER * draws.normal(DRAWS, *images.shape)).clamp(0, 1)
+    images = images + STRIPES * rng.signs(*images.shape[:2], 1, images.shape[3])
+    queries = (images + JITTER * rng.normal(DRAWS, *images.shape)).clamp(0, 1)
     exact, rounded = (
         _margins(defence.variant(0, precision), settings, queries, labels) for precision in ("fp32", "bf16")
     )
@@ -38,8 +37,8 @@ def query_precision(
 
 def _margins(defence: Defence, settings: AttackSettings, queries: Tensor, labels: Tensor) -> Tensor:
     answers = [defence.answers(images, 1)[0] for images in queries]
-    if reader := reader_for(settings, len(labels)):
+    if noise_filter := settings.noise_filter(len(labels)):
         indices = torch.arange(len(labels), device=labels.device)
-        reader.fit(indices, defence.answers(queries[0], reader.samples))
-        answers = [reader.read(indices, answer) for answer in answers]
+        noise_filter.fit(indices, defence.answers(queries[0], noise_filter.samples))
+        answers = [noise_filter.apply(indices, answer) for answer in answers]
     return margin(torch.stack(answers), labels)

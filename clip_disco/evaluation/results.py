@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from clip_disco.config.attack import AttackName, Norm, uses_surrogate
+from clip_disco.attacks.base import ATTACKS, Sees, SurrogateKind
+from clip_disco.attacks.norms import Norm
 from clip_disco.config.reading import Settings, validate
 from clip_disco.errors import DiscoError
 
 RESULTS = "results.json"
+NO_DEFENCE, RF = "no defence", "RF"
 Interval = tuple[float, float]
 
 
@@ -21,11 +23,16 @@ class CurvePoint(Settings):
 
 
 class Row(Settings):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     defence: str
     router: str
     noise: float | None = None
-    attack: AttackName
+    attack: str
+    attack_settings: dict[str, Any] = Field(default={})
     strategy: str
+    sees: Sees = "scores"
+    surrogate: SurrogateKind | None = None
     norm: Norm = "linf"
     epsilon: float
     queries: int
@@ -37,19 +44,16 @@ class Row(Settings):
     reason: str | None = None
     robust_accuracy: float | None = None
     interval: Interval | None = None
-    spread: float | None = None
+    trial_deviation: float | None = Field(default=None, alias="spread")
     scoring: str | None = None
     query_precision: str | None = None
     mean_queries: float | None = None
     curve: list[CurvePoint] = Field(default=[])
     image_scores: list[float] = Field(default=[])
     image_queries: list[int] = Field(default=[])
+    image_falls: list[int | None] = Field(default=[])
     trial_scores: list[list[float]] = Field(default=[])
     files: list[str] = Field(default=[])
-
-    @property
-    def uses_surrogate(self) -> bool:
-        return uses_surrogate(self.attack, self.strategy)
 
     @property
     def setting(self) -> str:
@@ -71,6 +75,10 @@ class WorstCase(Settings):
     images: int
     robust_accuracy: float
     interval: Interval
+    over_all_images: float | None = None  # with those that were dropped counted as lost
+    over_all_interval: Interval | None = None
+    tenth_falls_after: int | None = None
+    half_falls_after: int | None = None
     fooled_within: dict[int, float]
     image_scores: list[float]
     image_attacks: list[str]
@@ -84,6 +92,10 @@ class Results(Settings):
     image_classes: list[str] = Field(default=[])
     images_dropped: int
     clean_file: str | None = None
+    set_digests: dict[str, str] = Field(default={})  # of each saved set, by its path from the results
+    headline: list[str] = Field(default=[])  # the defences that the verdict is about
+    baselines: dict[str, str] = Field(default={})  # the rows that it compares them with
+    requests: dict[str, int] = Field(default={})  # every image that other people's models were sent
     notes: list[str]
     worst_cases: list[WorstCase] = Field(default=[])
     rows: list[Row]
@@ -93,6 +105,21 @@ def read_results(path: Path) -> Results:
     if not path.is_file():
         raise DiscoError(f"{path}: no such file. `clip-disco attack` writes it.")
     try:
-        return validate(Results, json.loads(path.read_bytes()))
+        return _upgraded(validate(Results, json.loads(path.read_bytes())))
     except (ValueError, RecursionError) as error:
         raise DiscoError(f"{path} is not a results file that this release reads: {error}") from None
+
+
+def _upgraded(results: Results) -> Results:
+    """Before 0.4.0, a row said only by its names what its attack saw and what its defence was for."""
+    if results.headline:
+        return results
+    rows = []
+    for row in results.rows:
+        attack = ATTACKS[row.attack]
+        surrogate = "given" if "transfer-start" in row.strategy else attack.surrogate
+        rows.append(row.model_copy(update={"sees": attack.sees, "surrogate": surrogate}))
+    names = list(dict.fromkeys(row.defence for row in rows))
+    baselines = {role: name for role, name in ((NO_DEFENCE, "single"), (RF, "rf")) if name in names}
+    headline = [name for name in names if name not in ("single", "rf", "ensemble")] or names
+    return results.model_copy(update={"rows": rows, "baselines": baselines, "headline": headline})

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from clip_disco.defences.base import Defence
 from clip_disco.evaluation.jobs import Job
 from clip_disco.evaluation.results import CurvePoint, Row
 from clip_disco.evaluation.selection import Selection
@@ -14,34 +12,35 @@ from clip_disco.files import read_tensors
 from clip_disco.intervals import accuracy_estimate
 
 
-def described_row(job: Job, epsilon: float, defence: Defence, chosen: Selection) -> Row:
+def described_row(job: Job, epsilon: float, chosen: Selection) -> Row:
     """What was asked, with no result yet."""
-    settings, clean = (
-        job.settings,
-        accuracy_estimate(torch.tensor(chosen.clean_scores[job.defence], dtype=torch.float64)),
-    )
+    settings, clean_scores = job.settings, torch.tensor(chosen.clean_scores[job.row], dtype=torch.float64)
+    clean = accuracy_estimate(clean_scores)
     return Row(
-        defence=job.defence,
-        router=defence.router,
-        noise=defence.noise,
-        attack=settings.attack,
+        defence=job.row,
+        router=job.defence.routing,
+        noise=job.defence.noise,
+        attack=settings.attack.title(),
+        attack_settings=settings.attack.model_dump(mode="json"),
         strategy=settings.strategy,
-        norm=settings.kind.norm,
+        sees=settings.attack.sees,
+        surrogate=settings.surrogate,
+        norm=settings.attack.norm,
         epsilon=epsilon,
         queries=settings.budget,
         images=len(chosen.positions),
         clean_accuracy=clean.mean,
         clean_interval=(clean.low, clean.high),
-        clean_images=len(chosen.clean_scores[job.defence]),
-        status="n/a" if job.obstacle else "measured",
-        reason=job.obstacle,
+        clean_images=len(clean_scores),
+        status="n/a" if job.skip_reason else "measured",
+        reason=job.skip_reason,
     )
 
 
-def with_outcomes(row: Row, folder: Path, trials: Sequence[Path], marks: Sequence[int], **fields: Any) -> Row:
-    saved = [read_tensors(path, "scores", "queries", "curve") for path in trials]
-    scores, queries, curves = (torch.stack([trial[name] for trial in saved]).double() for name in saved[0])
-    by_mark = zip([*marks, row.queries], [*curves.mean(0).T, scores.mean(0)], strict=True)
+def with_outcomes(row: Row, job: Job, folder: Path, trials: Sequence[Path]) -> Row:
+    saved = [read_tensors(path, "scores", "queries", "curve", "falls") for path in trials]
+    scores, queries, curves, falls = (torch.stack([trial[name] for trial in saved]).double() for name in saved[0])
+    by_mark = zip([*job.marks, row.queries], [*curves.mean(0).T, scores.mean(0)], strict=True)
     estimates = {mark: accuracy_estimate(values) for mark, values in by_mark}
     curve = [
         CurvePoint(queries=mark, robust_accuracy=e.mean, interval=(e.low, e.high)) for mark, e in estimates.items()
@@ -53,8 +52,11 @@ def with_outcomes(row: Row, folder: Path, trials: Sequence[Path], marks: Sequenc
         "curve": curve,
         "image_scores": scores.mean(0).tolist(),
         "image_queries": queries.mean(0).ceil().long().tolist(),
+        "image_falls": [None if fall == torch.inf else int(fall) for fall in falls.median(0).values.tolist()],
+        "scoring": "exact" if job.defence.is_exact or not job.defence.is_random else f"{job.settings.draws} draws",
+        "query_precision": job.precision,
         "files": [path.relative_to(folder).as_posix() for path in trials],
     }
     if len(trials) > 1:
-        results |= {"spread": scores.mean(1).std().item(), "trial_scores": scores.tolist()}
-    return row.model_copy(update=results | fields)
+        results |= {"trial_deviation": scores.mean(1).std().item(), "trial_scores": scores.tolist()}
+    return row.model_copy(update=results)

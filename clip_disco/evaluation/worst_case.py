@@ -1,32 +1,36 @@
 """An opponent tries everything: take each image's worst result over all attacks, and over retries."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from clip_disco.evaluation.results import Row, WorstCase
-from clip_disco.intervals import accuracy_estimate
+from clip_disco.evaluation.results import Results, Row, WorstCase
+from clip_disco.intervals import Estimate, accuracy_estimate, paired_difference
 
 RETRIES = (1, 2, 5, 10, 20, 50, 100, 1000)
 
 
-def worst_cases(rows: Sequence[Row]) -> list[WorstCase]:
-    """A case is left out where no attack of its kind ran at its radius."""
-    measured = [row for row in rows if row.status == "measured"]
-    kinds = dict.fromkeys((row.defence, row.norm, row.epsilon, row.uses_surrogate) for row in measured)
+def with_worst_cases(results: Results) -> Results:
+    return results.model_copy(update={"worst_cases": worst_cases(results.rows, results.images_dropped)})
+
+
+def worst_cases(rows: Sequence[Row], dropped: int = 0) -> list[WorstCase]:
+    """A case is left out where no attack of its kind ran at its radius. The white box belongs to none."""
+    measured = [row for row in rows if row.status == "measured" and row.surrogate != "victim"]
+    kinds = dict.fromkeys((row.defence, row.norm, row.epsilon, bool(row.surrogate)) for row in measured)
     cases = []
     for defence, norm, epsilon, has_surrogate in kinds:
         within = [row for row in measured if (row.defence, row.norm) == (defence, norm) and row.epsilon <= epsilon]
         # Of equal results the first is named, so the largest radius goes first.
-        allowed = sorted(
-            (row for row in within if has_surrogate or not row.uses_surrogate), key=lambda row: -row.epsilon
-        )
+        allowed = sorted((row for row in within if has_surrogate or not row.surrogate), key=lambda row: -row.epsilon)
         opponent: Any = "with a surrogate" if has_surrogate else "without a surrogate"
         scores = torch.tensor([row.trial_scores or [row.image_scores] for row in allowed], dtype=torch.float64)
         lowest = scores.amin(0)  # [trials, images]
         estimate = accuracy_estimate(lowest.mean(0))
+        over_all = accuracy_estimate(torch.cat([lowest.mean(0), lowest.new_zeros(dropped)]))
         cases.append(
             WorstCase(
                 defence=defence,
@@ -37,12 +41,33 @@ def worst_cases(rows: Sequence[Row]) -> list[WorstCase]:
                 images=lowest.shape[1],
                 robust_accuracy=estimate.mean,
                 interval=(estimate.low, estimate.high),
+                over_all_images=over_all.mean,
+                over_all_interval=(over_all.low, over_all.high),
+                tenth_falls_after=queries_to_fall(allowed, 0.1),
+                half_falls_after=queries_to_fall(allowed, 0.5),
                 fooled_within=fooled_within(lowest, _draws(allowed[0])),
                 image_scores=lowest.mean(0).tolist(),
                 image_attacks=[allowed[index].run for index in scores.mean(1).argmin(0).tolist()],
             )
         )
     return cases
+
+
+def case_difference(results: Results, case: WorstCase, other: str) -> Estimate | None:
+    """`case` minus the `other` defence's under the same opponent, image by image."""
+    wanted = (other, case.norm, case.epsilon, case.opponent)
+    for found in results.worst_cases:
+        if (found.defence, found.norm, found.epsilon, found.opponent) == wanted:
+            return paired_difference(torch.tensor(case.image_scores), torch.tensor(found.image_scores))
+    return None
+
+
+def queries_to_fall(rows: Sequence[Row], share: float) -> int | None:
+    """After which `share` of the images have fallen, each to its quickest attack, if so many ever do."""
+    by_image = zip(*(row.image_falls for row in rows if row.image_falls), strict=True)
+    falls = sorted(min(found) for each in by_image if (found := [fall for fall in each if fall is not None]))
+    needed = math.ceil(round(share * rows[0].images, 6))
+    return falls[needed - 1] if len(falls) >= needed else None
 
 
 def fooled_within(scores: Tensor, draws: int | None) -> dict[int, float]:

@@ -16,7 +16,7 @@ from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HALVES, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder, read_tensors
-from clip_disco.particles.adapters import AdapterParticles
+from clip_disco.models.adapters import AdapterParticles
 
 log = logging.getLogger(__name__)
 

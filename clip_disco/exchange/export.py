@@ -16,8 +16,8 @@ from clip_disco.config.use import Exchange
 from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder
-from clip_disco.particles.adapters import AdapterParticles
-from clip_disco.particles.backbone import LOCAL
+from clip_disco.models.adapters import AdapterParticles
+from clip_disco.models.backbone import LOCAL
 
 
 def export_set(location: str, out: Path, settings: Exchange) -> None:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from clip_disco.particles.adapters import AdapterParticles
-from clip_disco.particles.lora import StackedLora
+from clip_disco.models.adapters import AdapterParticles
+from clip_disco.models.lora import StackedLora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 DESCRIPTION, HEAD = "clip_disco.json", "head.safetensors"

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from clip_disco import store
-from clip_disco.config.plan import Inspection
+from clip_disco.config.study import Inspection
 from clip_disco.data.batches import Batches
 from clip_disco.data.labelled import LabelledImages
-from clip_disco.defences.disco import load
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.files import write_atomically
@@ -19,6 +18,7 @@ from clip_disco.inspection.plots import plot_confusion, plot_diversity, plot_reg
 from clip_disco.inspection.regions import decision_regions
 from clip_disco.inspection.size import measure_size, print_size
 from clip_disco.inspection.survey import Survey, survey
+from clip_disco.loading import load
 from clip_disco.terminal import print_table
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from clip_disco.answers import is_correct
 from clip_disco.calibration import draws_for
 from clip_disco.data.batches import Batches
 from clip_disco.defences.disco import Disco
+from clip_disco.defences.routing import SubsetRouter
 from clip_disco.diversity import divergence_from_ensemble, pairwise_divergence
 from clip_disco.intervals import Estimate, accuracy_estimate
-from clip_disco.routing import SubsetRouter
 from clip_disco.terminal import progress_bar
 
 

@@ -10,10 +10,9 @@ import torch
 
 from clip_disco import store
 from clip_disco.defences.base import Defence
-from clip_disco.defences.disco import load
 from clip_disco.defences.noise import FeatureNoise, InputNoise
-from clip_disco.defences.routed import Routed
 from clip_disco.hardware import default_device
+from clip_disco.loading import load
 from clip_disco.paper.steps import Measurement
 from clip_disco.reports.tables import Table
 
@@ -28,11 +27,11 @@ def cost_table(measurements: Sequence[Measurement]) -> Table:
         assert found.baseline
         for folder in (found.baseline, Path(found.recipe.output_dir)):
             model = load(folder, device=device)
-            plain, image = Routed(model.particles, model.router), torch.rand(1, *model.preprocess.shape, device=device)
-            defences: dict[str, Defence] = {"disco": plain}
+            image = torch.rand(1, *model.preprocess.shape, device=device)
+            defences: dict[str, Defence] = {"disco": model}
             if folder == found.baseline:
-                noisy = {"rnd": InputNoise(plain, ANY_NOISE, device), "rf": FeatureNoise(plain, ANY_NOISE, device)}
-                defences = {"single": plain, **noisy}
+                noisy = {"rnd": InputNoise(model, ANY_NOISE), "rf": FeatureNoise(model, ANY_NOISE)}
+                defences = {"single": model, **noisy}
             seconds = json.loads((folder / store.METRICS).read_text().splitlines()[-1])["seconds"]
             weights = sum(weight.numel() for group in model.particles.weight_groups() for weight in group)
             stored = [f"{seconds:,.0f}", f"{weights:,}", f"{(folder / store.WEIGHTS).stat().st_size / 1e6:.2f}"]

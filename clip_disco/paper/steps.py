@@ -6,11 +6,14 @@ from itertools import product
 from pathlib import Path
 
 from clip_disco.config.paper import Experiment, Index, Measure, PaperRecipe, Reproduction, Run
-from clip_disco.config.plan import ON_THE_BASELINE, Inspection, Plan
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import FOLDER, PAPER_PLANS
+from clip_disco.config.study import Inspection
+from clip_disco.defences.base import DEFENCES
 from clip_disco.errors import DiscoError
+from clip_disco.evaluation.plan import Plan
+from clip_disco.evaluation.study import UNNAMED
 
 PASSED_ON = ("recipe.", "plan.", "inspect.")
 
@@ -111,9 +114,10 @@ class Steps:
         keys = [*self.index.plan_keys[name], *run.keys, *own, *self._given("plan.")]
         keys += [f"router.size={size}", f"output_dir={folder}"]
         defences, trainings = read_settings(Plan, path, keys).defences or [], [training]
-        if "model" in defences and not self.model:
+        if UNNAMED in defences and not self.model:
             raise DiscoError(f"{self.name} compares with an outside model: name it with --model. See docs/paper.md.")
-        for key, is_needed in (("baseline", set(defences) & set(ON_THE_BASELINE)), ("surrogate", run.surrogate)):
+        needs_baseline = any(name != UNNAMED and not DEFENCES[name].needs_set for name in defences)
+        for key, is_needed in (("baseline", needs_baseline), ("surrogate", run.surrogate)):
             if is_needed:
                 set_dir, command = self._single(name, is_surrogate=key == "surrogate")
                 keys.append(f"{key}={set_dir}")

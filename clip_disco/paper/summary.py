@@ -67,7 +67,7 @@ def _robustness(measurements: Sequence[Measurement], folder: Path) -> Iterator[T
 def _cells(found: Measurement, results: Results) -> Iterator[tuple[tuple[str, str], Point, str]]:
     for row in results.rows:
         if row.robust_accuracy is not None and row.interval and row.queries > 1:  # the clean plan attacks nothing
-            spread = "" if row.spread is None else f" ± {100 * row.spread:.1f}"
+            spread = "" if row.trial_deviation is None else f" ± {100 * row.trial_deviation:.1f}"
             point = Point(_label(found, results, row.defence), row.epsilon, row.robust_accuracy, row.interval)
             yield (row.run, NORMS[row.norm]), point, f"{Estimate(row.robust_accuracy, *row.interval)}{spread}"
     for case in results.worst_cases if len({row.run for row in results.rows}) > 1 else ():

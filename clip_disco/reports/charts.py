@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -26,6 +27,7 @@ COLOURS = (
     "#000",
 )
 MARKERS = "osD^vP<>X*h"
+NO_METADATA = {"Date": None, "Creator": None}
 DODGE_POINTS = 3  # keeps equal results from hiding one another
 
 
@@ -42,7 +44,16 @@ class Charts:
         self.styles = dict(zip(dict.fromkeys(defences), cycle(zip(COLOURS, MARKERS, strict=True))))
 
     def lines(self, points: Sequence[Point], x_label: str, y_label: str, is_log: bool) -> bytes:
-        figure = Figure(figsize=(4.6, 3.3), layout="constrained")
+        svg = io.BytesIO()
+        with rc_context({"svg.fonttype": "none"}):
+            self.figure(points, x_label, y_label, is_log).savefig(svg, format="svg", metadata=NO_METADATA)
+        return svg.getvalue()
+
+    @rc_context({"text.parse_math": False})
+    def figure(
+        self, points: Sequence[Point], x_label: str, y_label: str, is_log: bool, is_wide: bool = False
+    ) -> Figure:
+        figure = Figure(figsize=(9, 4.5) if is_wide else (4.6, 3.3), layout="constrained")
         axes = figure.subplots()
         axes.set(xscale="log" if is_log else "linear", xlabel=x_label, ylabel=y_label, ylim=(-0.03, 1.03))
         places = sorted({point.x for point in points})
@@ -67,8 +78,6 @@ class Charts:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e6e6e6")
-        figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=8)
-        svg = io.BytesIO()
-        with rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        return svg.getvalue()
+        place: Any = "outside right upper" if is_wide else "outside upper center"
+        figure.legend(loc=place, ncols=1 if is_wide else 4, frameon=False, fontsize=8)
+        return figure

@@ -25,7 +25,7 @@ PICTURES_PER_ROW, MOST_PICTURED_ROWS, MOST_LISTED_IMAGES = 3, 40, 500
 Captioned = dict[str, list[Point]]
 
 
-def render_page(results: Results, folder: Path) -> str:
+def render_page(results: Results, folder: Path, verdict: list[str]) -> str:
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     templates.globals["radius"] = radius
     charts = Charts(row.defence for row in results.rows)
@@ -39,6 +39,7 @@ def render_page(results: Results, folder: Path) -> str:
 
     return templates.get_template("page.html").render(
         results=results,
+        verdict=verdict,
         headline=headline(results),
         every_run=every_run(results),
         retries=retries(results),
@@ -84,11 +85,11 @@ def _against_retries(cases: list[WorstCase]) -> Iterator[tuple[str, Point]]:
 
 
 def _galleries(results: Results, rows: list[Row], folder: Path) -> list[dict[str, Any]]:
-    """For each attack at its largest radius, the images that it fooled best. Disco's rows come first."""
+    """For each attack at its largest radius, the images that it fooled best. The verdict's rows come first."""
     if not results.clean_file:
         return []
     largest = {(row.defence, row.run): row for row in sorted(rows, key=lambda row: row.epsilon) if row.files}
-    shown = sorted(largest.values(), key=lambda row: not row.defence.startswith("disco"))[:MOST_PICTURED_ROWS]
+    shown = sorted(largest.values(), key=lambda row: row.defence not in results.headline)[:MOST_PICTURED_ROWS]
     try:
         clean = read_tensors(folder / results.clean_file, "images")["images"]
         return [{"row": row, "pictures": list(_pictures(results, row, clean, folder))} for row in shown]

@@ -4,86 +4,122 @@ import csv
 import io
 from contextlib import suppress
 from pathlib import Path
+from textwrap import fill
+from typing import Any
 
+from clip_disco import store
 from clip_disco.errors import DiscoError
-from clip_disco.evaluation.results import RESULTS, Results, Row, read_results
-from clip_disco.evaluation.worst_case import worst_cases
+from clip_disco.evaluation.results import RESULTS, Results, read_results
+from clip_disco.evaluation.worst_case import with_worst_cases
 from clip_disco.files import set_aside, spreadsheet_text, write_atomically
+from clip_disco.loading import is_saved, saved_digest
 from clip_disco.reports.tables import every_run, headline
-from clip_disco.terminal import print_table
+from clip_disco.reports.verdict import verdict
+from clip_disco.terminal import print_table, printable
 
-UNFINISHED = "This run is unfinished, so its worst cases lack attacks. Run the same command again to resume it."
-LISTS = {"curve", "image_scores", "image_queries", "trial_scores", "files"}
+LISTS = {"attack_settings", "curve", "image_scores", "image_queries", "image_falls", "trial_scores", "files"}
+# How the CSV and the page of every release begin. A file that does not is the user's own.
+OUR_FILES = {".csv": b"defence,router,noise,attack,", ".html": b"<title>Robustness of "}
+WIDTH = 100
 
 
 class Report:
-    def __init__(self, folder: Path, results: Results) -> None:
-        self.path, self.results = folder / RESULTS, results.model_copy(update={"complete": False})
+    """Call it with the results each time that they grow."""
 
-    def add(self, rows: list[Row]) -> None:
-        if not self.results.rows and not self._resumes(rows):
+    def __init__(self, folder: Path) -> None:
+        self.path, self._has_begun = folder / RESULTS, False
+
+    def __call__(self, results: Results) -> None:
+        if not self._has_begun and not self._resumes(results):
             set_aside(self.path)
-        self.results = _with_worst_cases(self.results.model_copy(update={"rows": [*self.results.rows, *rows]}))
-        self._save()
+        self._has_begun = True
+        page = _ours(self.path, ".html")
+        write_atomically(
+            {self.path: results.model_dump_json(indent=1).encode(), _ours(self.path, ".csv"): _csv(results)}
+        )
+        page.unlink(missing_ok=True)  # it would show other results
 
-    def finish(self) -> None:
-        self.results = self.results.model_copy(update={"complete": True})
-        self._save()
-        _present(self.results, self.path)
-
-    def _resumes(self, rows: list[Row]) -> bool:
+    def _resumes(self, results: Results) -> bool:
         """Whether the results on disk are an earlier try at these same ones."""
         with suppress(DiscoError):
-            earlier = read_results(self.path)
-            return earlier.plan == self.results.plan and earlier.rows[: len(rows)] == rows and bool(rows[0].files)
+            earlier, rows = read_results(self.path), results.rows
+            return earlier.plan == results.plan and earlier.rows[: len(rows)] == rows and bool(rows[0].files)
         return False
-
-    def _save(self) -> None:
-        contents = self.results.model_dump_json(indent=1).encode()
-        write_atomically({self.path: contents, self.path.with_suffix(".csv"): _csv(self.results)})
-        _page_path(self.path).unlink(missing_ok=True)  # it would show other results
 
 
 def report_again(location: Path) -> None:
     """The `report` command."""
     folder = location / "attack" if (location / "attack" / RESULTS).is_file() else location
     path = folder / RESULTS if location.is_dir() else location
-    results = _with_worst_cases(read_results(path))
-    write_atomically({path.with_suffix(".csv"): _csv(results)})
-    _present(results, path)
+    results = with_worst_cases(read_results(path))
+    write_atomically({_ours(path, ".csv"): _csv(results)})
+    present(results, path)
 
 
-def _with_worst_cases(results: Results) -> Results:
-    return results.model_copy(update={"worst_cases": worst_cases(results.rows)})
+def present(results: Results, path: Path) -> None:
+    paragraphs = verdict(results, _stale_sets(results, path))
+    print("", *(fill(printable(paragraph), WIDTH) for paragraph in paragraphs), sep="\n\n")
+    print_table(*headline(results))
+    print_table(*every_run(results), notes=results.notes)
+    page = write_page(results, path, paragraphs)
+    print(f"Saved in {printable(str(path))}, with a CSV and the page {page.name} beside it")
 
 
-def _page_path(path: Path) -> Path:
-    return path.with_suffix(".html")
-
-
-def _present(results: Results, path: Path) -> None:
+def write_page(results: Results, path: Path, paragraphs: list[str]) -> Path:
     from clip_disco.reports.page import render_page  # matplotlib is slow to import
 
-    if not results.complete:
-        results = results.model_copy(update={"notes": [UNFINISHED, *results.notes]})
-    print_table(*every_run(results))
-    print_table(*headline(results), notes=results.notes)
-    write_atomically({_page_path(path): render_page(results, path.parent).encode()})
-    print(f"Saved in {path}, with a CSV and the page {_page_path(path).name} beside it")
+    page = _ours(path, ".html")
+    write_atomically({page: render_page(results, path.parent, paragraphs).encode()})
+    return page
 
 
-def _csv(results: Results) -> bytes:
-    text = io.StringIO()
-    records = []
+def records(results: Results) -> list[dict[str, Any]]:
+    """Each row without its lists, and with each interval as two columns."""
+    flat = []
     for row in results.rows:
         record = {}
         for name, value in row.model_dump(exclude=LISTS).items():
             if name.endswith("interval"):
                 record[f"{name}_low"], record[f"{name}_high"] = value or (None, None)
             else:
-                record[name] = spreadsheet_text(value)
-        records.append(record | ({"robust_accuracy": "n/a"} if row.status == "n/a" else {}))
-    writer = csv.DictWriter(text, list(records[0]) if records else [])
+                record[name] = value
+        flat.append(record)
+    return flat
+
+
+def _stale_sets(results: Results, path: Path) -> list[str]:
+    folders = {(path.parent / name).resolve(): saved for name, saved in results.set_digests.items()}
+    changed = [folder for folder, saved in folders.items() if is_saved(folder) and saved_digest(folder) != saved]
+    # Results from before 0.4.0 hold no digest, so only the files' times can tell.
+    for folder in () if folders else {path.resolve().parents[1], Path(results.set).resolve()}:
+        if (manifest := folder / store.MANIFEST).is_file() and manifest.stat().st_mtime > path.stat().st_mtime:
+            changed.append(folder)
+    return [
+        f"OUT OF DATE: {folder.name} has been trained again since this run. The figures below are those of the earlier "
+        f"set, and say nothing about the present one. Run `clip-disco attack` again."
+        for folder in changed
+    ]
+
+
+def _ours(results_path: Path, suffix: str) -> Path:
+    """The path of the CSV or the page, once a file that somebody else put there has been moved aside."""
+    path = results_path.with_suffix(suffix)
+    if path.exists():
+        with path.open("rb") as file:
+            is_ours = OUR_FILES[suffix] in file.read(1000)
+        if not is_ours:
+            own = path.with_stem(f"{path.stem}.yours")
+            set_aside(own)
+            path.rename(own)
+            print(f"{printable(str(path))} was not written by clip-disco, and is now {own.name}")
+    return path
+
+
+def _csv(results: Results) -> bytes:
+    text, lines = io.StringIO(), records(results)
+    writer = csv.DictWriter(text, list(lines[0]) if lines else [])
     writer.writeheader()
-    writer.writerows(records)
+    for line in lines:
+        cells = {name: spreadsheet_text(value) for name, value in line.items()}
+        writer.writerow(cells | ({"robust_accuracy": "n/a"} if line["status"] == "n/a" else {}))
     return text.getvalue().encode()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from clip_disco.config.attack import Norm
+from clip_disco.attacks.norms import Norm
 from clip_disco.evaluation.results import Results, Row, WorstCase
 from clip_disco.intervals import Estimate
 
@@ -77,5 +77,5 @@ def _measured(row: Row) -> list[str]:
     if row.robust_accuracy is None or row.interval is None:
         return ["n/a", ""]
     spent = f"{row.mean_queries:,.0f} of {row.queries:,}" if row.queries else "none"
-    spread = "" if row.spread is None else f" ± {100 * row.spread:.1f}"
+    spread = "" if row.trial_deviation is None else f" ± {100 * row.trial_deviation:.1f}"
     return [f"{Estimate(row.robust_accuracy, *row.interval)}{spread}", spent]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-from clip_disco.serving.classifier import Prediction
+from clip_disco.serving.predictor import Prediction
 
 
 class Batcher:

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from clip_disco.config import use
+from clip_disco.config.use import PredictSettings
 from clip_disco.data.images import decode
 from clip_disco.data.walk import composed, files_below, is_image
 from clip_disco.errors import DiscoError
 from clip_disco.files import spreadsheet_text
-from clip_disco.serving.classifier import Classifier
+from clip_disco.serving.predictor import Predictor
 from clip_disco.terminal import print_table, progress_bar
 
 log = logging.getLogger(__name__)
@@ -24,17 +24,17 @@ log = logging.getLogger(__name__)
 Record = dict[str, Any]  # `file`, and a prediction's keys or `error`
 
 
-def predict(location: str, inputs: Sequence[Path], settings: use.Prediction) -> None:
+def predict(location: str, inputs: Sequence[Path], settings: PredictSettings, model: str | None = None) -> None:
     files = [file for path in inputs for file in _image_files(path)]
-    classifier, failed = Classifier(location, settings, settings.seed), []
+    predictor, failed = Predictor(location, settings, settings.seed, model), []
 
     def records() -> Iterator[Record]:
-        for record in _classified(classifier, files, settings.batch_size):
+        for record in _classified(predictor, files, settings.batch_size):
             if "error" in record:
                 failed.append(record["error"])
             yield record
 
-    shown = 0 if settings.answer == "label" else len(classifier.classes)
+    shown = 0 if settings.answer == "label" else len(predictor.classes)
     if settings.answer.startswith("top-"):
         shown = min(shown, int(settings.answer.removeprefix("top-")))
     {"table": _print_table, "csv": _print_csv, "jsonl": _print_lines}[settings.format](records(), shown)
@@ -55,10 +55,10 @@ def _image_files(path: Path) -> list[str]:
     return list(filter(is_image, files))
 
 
-def _classified(classifier: Classifier, files: list[str], batch_size: int) -> Iterator[Record]:
+def _classified(predictor: Predictor, files: list[str], batch_size: int) -> Iterator[Record]:
     def read(file: str) -> Tensor | DiscoError:
         try:
-            return decode({"bytes": None, "path": file}, classifier.preprocess)
+            return decode({"bytes": None, "path": file}, predictor.preprocess)
         except DiscoError as error:
             return error
 
@@ -68,7 +68,7 @@ def _classified(classifier: Classifier, files: list[str], batch_size: int) -> It
             batch = files[start : start + batch_size]
             decoded = list(threads.map(read, batch))
             pixels = [item for item in decoded if isinstance(item, Tensor)]
-            predictions = iter(classifier(pixels) if pixels else ())
+            predictions = iter(predictor(pixels) if pixels else ())
             for file, item in zip(batch, decoded, strict=True):
                 yield {"file": file, **(next(predictions) if isinstance(item, Tensor) else {"error": str(item)})}
             bar.update(len(batch))

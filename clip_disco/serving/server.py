@@ -21,7 +21,7 @@ from typing_extensions import TypedDict
 from clip_disco.config.use import Serving
 from clip_disco.errors import DiscoError
 from clip_disco.serving.batcher import Batcher
-from clip_disco.serving.classifier import Classifier, Prediction
+from clip_disco.serving.predictor import Prediction, Predictor
 from clip_disco.serving.uploads import Places, decode_uploads, read_uploads
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,11 @@ class Predictions(TypedDict):
     predictions: list[Prediction]
 
 
-def serve(location: str, settings: Serving) -> None:
+def serve(location: str, settings: Serving, model: str | None = None) -> None:
     if (api_key := os.environ.get(API_KEY)) is not None and not api_key.strip():
         raise DiscoError(f"{API_KEY} is set but empty. Give it a value, or unset it to serve without a key.")
-    classifier = Classifier(location, settings)
-    classifier([torch.zeros(classifier.preprocess.shape, dtype=torch.uint8)])  # the first pass is slow
+    predictor = Predictor(location, settings, model=model)
+    predictor([torch.zeros(predictor.preprocess.shape, dtype=torch.uint8)])  # the first pass is slow
     is_ipv6 = ":" in settings.host
     with socket.create_server(
         (settings.host, settings.port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
@@ -57,12 +57,12 @@ def serve(location: str, settings: Serving) -> None:
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who reaches %s can query the model. Set %s to require a key.", address, API_KEY)
         log.info("Serving on http://%s:%d (answer=%s)", f"[{address}]" if is_ipv6 else address, port, settings.answer)
-        app = create_app(classifier, settings, api_key and api_key.strip())
+        app = create_app(predictor, settings, api_key and api_key.strip())
         uvicorn.Server(uvicorn.Config(app, log_level="warning", server_header=False)).run([listener])
 
 
-def create_app(classifier: Classifier, settings: Serving, api_key: str | None) -> FastAPI:
-    batcher, places = Batcher(classifier, settings.batch_size), Places(settings.max_queue)
+def create_app(predictor: Predictor, settings: Serving, api_key: str | None) -> FastAPI:
+    batcher, places = Batcher(predictor, settings.batch_size), Places(settings.max_queue)
     decoders = ThreadPoolExecutor(min(MOST_DECODERS, torch.get_num_threads()))
 
     @asynccontextmanager
@@ -85,7 +85,7 @@ def create_app(classifier: Classifier, settings: Serving, api_key: str | None) -
         with places.taken(1):
             files = await read_uploads(request, settings)
             with places.taken(len(files) - 1):
-                arguments = (files, classifier.preprocess, settings.max_pixels)
+                arguments = (files, predictor.preprocess, settings.max_pixels)
                 pixels = await asyncio.get_running_loop().run_in_executor(decoders, decode_uploads, *arguments)
                 return {"predictions": await batcher.answer(pixels)}
 

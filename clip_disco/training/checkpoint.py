@@ -15,7 +15,7 @@ from torch import Tensor
 from clip_disco.config.recipe import DataSettings, Recipe
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
-from clip_disco.particles.base import Particles
+from clip_disco.models.base import Particles
 
 CHECKPOINT = "checkpoint.safetensors"
 AFRESH = "overwrite=true starts afresh"

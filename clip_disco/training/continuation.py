@@ -12,7 +12,7 @@ from clip_disco import store
 from clip_disco.config.recipe import AdapterModel, Recipe
 from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles
+from clip_disco.models.base import Particles
 from clip_disco.training.checkpoint import decisive_settings
 from clip_disco.training.earlier_sets import seen_by
 

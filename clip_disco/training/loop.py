@@ -9,7 +9,7 @@ from accelerate.utils import broadcast
 from clip_disco.config.recipe import Precision, Recipe
 from clip_disco.data.batches import Batches
 from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles
+from clip_disco.models.base import Particles
 from clip_disco.terminal import progress_bar
 from clip_disco.training.checkpoint import Checkpoint, Progress
 from clip_disco.training.measure import HeldOut

@@ -13,9 +13,9 @@ from clip_disco.calibration import draws_for
 from clip_disco.config.recipe import Precision, Recipe, RouterSettings
 from clip_disco.data.batches import Batches
 from clip_disco.data.labelled import LabelledImages
+from clip_disco.defences.routing import router_for
 from clip_disco.diversity import divergence_from_ensemble
-from clip_disco.particles.base import Particles
-from clip_disco.routing import router_for
+from clip_disco.models.base import Particles
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
 

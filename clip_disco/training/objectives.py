@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from clip_disco.config.recipe import Precision, TrainSettings
-from clip_disco.particles.base import Particles, Taps
+from clip_disco.models.base import Hooks, Particles
 
 TINY = 1e-12
 ADP_RIDGE = 1e-6
@@ -35,7 +35,7 @@ class Objective(nn.Module):
 
         # DivReg differentiates twice, which the fused attention kernels cannot.
         with sdpa_kernel(SDPBackend.MATH) if self.name == "divreg" else nullcontext():
-            logits = self.particles.all_logits(images, self.precision, Taps(record if self.name == "divreg" else None))
+            logits = self.particles.all_logits(images, self.precision, Hooks(record if self.name == "divreg" else None))
         each = particle_losses(logits, labels)
         match self.name:
             case "svgd+":

@@ -13,10 +13,10 @@ from clip_disco.config.recipe import AdapterModel, Precision, Recipe
 from clip_disco.data.batches import Batches
 from clip_disco.data.seen import SeenImages
 from clip_disco.data.splits import Splits
+from clip_disco.defences.routing import router_for
 from clip_disco.hardware import resolve_precision
 from clip_disco.intervals import accuracy_estimate, paired_difference
-from clip_disco.particles.prepared import Prepares
-from clip_disco.routing import router_for
+from clip_disco.models.kernels.prepared import Prepares
 from clip_disco.terminal import print_table
 from clip_disco.training.checkpoint import Checkpoint
 from clip_disco.training.continuation import Parent

@@ -11,8 +11,8 @@ from clip_disco.data.batches import Batches
 from clip_disco.data.class_names import class_words, mean_nothing
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.data.splits import place_in_class
-from clip_disco.particles.base import Particles
-from clip_disco.particles.cnn import CnnParticles
+from clip_disco.models.base import Particles
+from clip_disco.models.cnn import CnnParticles
 from clip_disco.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def checked(recipe: Recipe) -> Recipe:
     """Refuse an unusable backbone before any data or weights download, and make its paths absolute."""
     if isinstance(recipe.model, CnnModel):
         return recipe
-    from clip_disco.particles.backbone import check_backbone, with_absolute_paths, with_preprocessing  # slow
+    from clip_disco.models.backbone import check_backbone, with_absolute_paths, with_preprocessing  # slow
 
     model = with_absolute_paths(recipe.model)
     check_backbone(model)
@@ -61,9 +61,9 @@ def _new_adapters(
     model: AdapterModel, classes: list[str], train: LabelledImages, device: torch.device, bits: int | None
 ) -> Particles:
     # open_clip takes seconds to import, and CNNs do without it.
-    from clip_disco.particles.adapters import AdapterParticles
-    from clip_disco.particles.backbone import load_backbone
-    from clip_disco.particles.head import class_mean_head, zero_shot_head
+    from clip_disco.models.adapters import AdapterParticles
+    from clip_disco.models.backbone import load_backbone
+    from clip_disco.models.head import class_mean_head, zero_shot_head
 
     words = [] if model.head.trainable else class_words(classes, model.head.descriptions)
     backbone = load_backbone(model)

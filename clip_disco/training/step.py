@@ -11,10 +11,10 @@ from torch import Tensor
 from clip_disco.config.recipe import Precision
 from clip_disco.data.augment import augment
 from clip_disco.errors import DiscoError
-from clip_disco.particles.base import Particles
-from clip_disco.particles.replay import Replays
+from clip_disco.models.base import Particles
+from clip_disco.models.kernels.cuda_graphs import CudaGraphs
 from clip_disco.training.schedule import Schedule
-from clip_disco.training.step_loss import PartDraws, StepLoss
+from clip_disco.training.step_loss import PartRng, StepLoss
 from clip_disco.training.svgd import apply_svgd
 
 
@@ -26,7 +26,7 @@ class Stepper:
         self.settings, self.parts, device = schedule.recipe.train, schedule.own_parts(), accelerator.device
         # Several processes wait for each other, and the routed loss draws on the CPU: neither fits a CUDA graph.
         is_recorded = device.type == "cuda" and accelerator.num_processes == 1 and not self.settings.routed.weight
-        self.replays = Replays(device) if is_recorded else None
+        self.graphs = CudaGraphs(device) if is_recorded else None
         self.loss, self.optimiser = accelerator.prepare(
             StepLoss(particles, schedule.recipe, precision), self._optimiser()
         )
@@ -39,8 +39,8 @@ class Stepper:
         inputs += [tensor for part in self.parts for tensor in (*next(batches), noise[part])]
         if not self.particles.training:
             self.particles.train()
-        if self.replays:
-            return self.replays("step", partial(self._update, step), *inputs).item()
+        if self.graphs:
+            return self.graphs("step", partial(self._update, step), *inputs).item()
         return self._update(step, *(tensor.to(self.accelerator.device) for tensor in inputs)).item()
 
     def _update(self, step: int, rate: Tensor, sampled: Tensor, *batch: Tensor) -> Tensor:
@@ -62,9 +62,9 @@ class Stepper:
         for part, images, labels, noise in zip(self.parts, batch[::3], batch[1::3], batch[2::3], strict=True):
             with nullcontext() if part is self.parts[-1] else accelerator.no_sync(self.loss):
                 images = augment(images, noise, schedule.recipe.data.augment)
-                draws = PartDraws(partial(schedule.generator, step, images.device), self.settings.batch_size, part)
+                rng = PartRng(partial(schedule.generator, step, images.device), self.settings.batch_size, part)
                 # Gradients are averaged over the processes, and the parts' losses must add up.
-                loss = self.loss(images, labels, sampled, draws) * accelerator.num_processes
+                loss = self.loss(images, labels, sampled, rng) * accelerator.num_processes
                 accelerator.backward(loss)
             total += loss.detach()
         return total

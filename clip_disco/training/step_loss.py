@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from clip_disco.attacks.norms import Ball
 from clip_disco.attacks.transfer import pgd
 from clip_disco.config.recipe import Precision, Recipe
-from clip_disco.particles.base import Particles
-from clip_disco.routing import GatedRouter
+from clip_disco.defences.routing import GatedRouter
+from clip_disco.models.base import Particles
 from clip_disco.training.objectives import Objective
 
 
 @dataclass(frozen=True)
-class PartDraws:
+class PartRng:
     """Random draws for one part of a batch. They are made for the whole batch, so its division changes nothing."""
 
     new_generator: Callable[[], torch.Generator]
@@ -51,17 +51,17 @@ class StepLoss(nn.Module):
         # The first images of each batch stay clean, and the rest are attacked.
         self.clean_images = max(1, round((1 - recipe.train.transfer.share) * recipe.train.batch_size))
 
-    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, draws: PartDraws) -> Tensor:
+    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, rng: PartRng) -> Tensor:
         """This part's share of the batch's loss."""
-        clean = int((draws.places < self.clean_images).sum())
+        clean = int((rng.places < self.clean_images).sum())
         loss = images.new_zeros(())
         if clean:
             loss = self.objective(images[:clean], labels[:clean], sampled) * clean / self.clean_images
         if self.settings.transfer.share:
-            starts = draws.uniform(*images.shape[1:])[0]
+            starts = rng.uniform(*images.shape[1:])[0]
             images = torch.cat([images[:clean], self._transferred(images[clean:], labels[clean:], starts[clean:])])
         if weight := self.settings.routed.weight:
-            loss = loss + weight * self._routed_loss(images, labels, draws) / draws.batch_size
+            loss = loss + weight * self._routed_loss(images, labels, rng) / rng.batch_size
         return loss
 
     def _transferred(self, images: Tensor, labels: Tensor, starts: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class StepLoss(nn.Module):
         assert surrogate
         return pgd(surrogate, images, labels, Ball("linf", transfer.epsilon), transfer.steps, starts)
 
-    def _routed_loss(self, images: Tensor, labels: Tensor, draws: PartDraws) -> Tensor:
-        particles, gates = self.particles, self.router.gates(1, len(images), draws.uniform)
+    def _routed_loss(self, images: Tensor, labels: Tensor, rng: PartRng) -> Tensor:
+        particles, gates = self.particles, self.router.gates(1, len(images), rng.uniform)
         logits = particles.in_passes(lambda batch: particles.gated_logits(batch, gates), images, 1, self.precision)
         return F.cross_entropy(logits[0], labels, reduction="sum")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from clip_disco.config.recipe import SvgdSettings
-from clip_disco.particles.base import Particles, in_memory_order
+from clip_disco.models.base import Particles, in_memory_order
 
 SMALLEST_BANDWIDTH = 1e-12  # of 2h^2: adapters all start at distance zero
 SMALLEST_DATA_NORM = 1e-6  # keeps the repulsion alive where the data gradient vanishes

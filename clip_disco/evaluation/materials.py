@@ -1,0 +1,131 @@
+"""Build a plan's defences, with their noise calibrated on validation images."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from clip_disco.calibration import accuracy_drop
+from clip_disco.defences.base import DEFENCES, Defence, NoiseSource
+from clip_disco.defences.calibration import Validation
+from clip_disco.defences.disco import Disco, Ensemble, Undefended
+from clip_disco.defences.noise import FeatureNoise
+from clip_disco.errors import DiscoError
+from clip_disco.evaluation.cache import Cache
+from clip_disco.evaluation.images import as_validation, fingerprint
+from clip_disco.evaluation.plan import Plan
+from clip_disco.evaluation.study import UNNAMED, Study
+from clip_disco.hardware import resolve_precision
+from clip_disco.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+LEAST_DROP = 0.01
+
+
+def build_defences(
+    study: Study, plan: Plan, own: Mapping[str, type[Defence]], cache: Cache
+) -> tuple[dict[str, Defence], list[str]]:
+    """Each row's defence, and notes on how they were made. `own` are the caller's classes."""
+    materials, extra = PlanMaterials(study, plan, cache), list(study.models)
+    is_alone = not study.disco and extra == [UNNAMED]  # then it is the undefended row
+    usual: list[Any] = [Undefended] * (bool(study.disco) or study.undefended not in study.models.values())
+    if study.disco:
+        compares = not (plan.attacks or plan.defences) and materials.can_build(FeatureNoise)
+        usual += [Ensemble, *[FeatureNoise] * compares, Disco]
+    rows = plan.defences or [kind.title() for kind in ([Undefended] if is_alone else usual)]
+    defences: dict[str, Defence] = {}
+    for row in dict.fromkeys([*rows, *([] if is_alone else extra), *own]):
+        if row == UNNAMED and row not in study.models:
+            raise DiscoError("defences: `model` is the one that --model names")
+        defences[row] = study.models[row] if row in study.models else materials.built(row, own.get(row))
+    on_particle = [row for row, defence in defences.items() if defence.network is study.undefended]
+    if study.disco and not plan.baseline and on_particle:
+        materials.notes.append(
+            f"The model in {', '.join(on_particle)} is particle 0 of this set. "
+            f"baseline=SET_DIR names a separately trained one."
+        )
+    return defences, materials.notes
+
+
+class PlanMaterials:
+    def __init__(self, study: Study, plan: Plan, cache: Cache) -> None:
+        self._study, self._plan, self._cache = study, plan, cache
+        self.undefended, self.votes = study.undefended, plan.noise.votes
+        self.notes: list[str] = []
+
+    @property
+    def disco(self) -> Disco:
+        assert self._study.disco
+        return self._study.disco
+
+    def built(self, row: str, kind: type[Defence] | None) -> Defence:
+        try:
+            kind = kind or DEFENCES[row]
+        except DiscoError as error:
+            raise DiscoError(f"defences: {error}") from None
+        if kind.needs_set and not self._study.disco:
+            raise DiscoError(f"defences: {row} needs a SET_DIR")
+        return kind.build(self).eval()
+
+    def can_build(self, kind: type[NoiseSource]) -> bool:
+        try:
+            return self._given_level(kind) is not None or bool(len(self._study.validation()))
+        except DiscoError:
+            self.notes.append(f"{kind.title()} was left out, as there are no validation images to calibrate it on.")
+            return False
+
+    def calibrated(self, source: NoiseSource) -> Defence:
+        if (level := self._given_level(type(source))) is not None:
+            return source.with_strength(level)
+        name, drops, validation = source.title(), self._plan.noise.drop, self._validation
+        given: Any = drops.get(name) if isinstance(drops, dict) else drops  # type: ignore[call-overload]
+        drop, silent = self._usual_drop if given is None else given, source.with_strength(0.0)
+        found = self._remembered(name, silent, drop, lambda: asdict(validation.strongest(source, silent, drop)))
+        self.notes.append(
+            f"{name}: noise of {found['level']:.3g} costs {100 * found['drop']:.2f} points on "
+            f"{validation.size} validation images, for an allowed {100 * drop:.2f}."
+        )
+        log.info(self.notes[-1])
+        return source.with_strength(found["level"])
+
+    def fitted(self, name: str, fit: Callable[[Iterable[tuple[Tensor, Tensor]]], float], default: float) -> float:
+        try:
+            batches = self._study.validation()
+        except DiscoError:
+            self.notes.append(f"{name} is {default:g}, as there are no validation images to fit it on.")
+            return default
+        return self._remembered("fitted", self.undefended, name, lambda: fit(batches))
+
+    def _given_level(self, kind: type[Defence]) -> float | None:
+        return getattr(self._plan.noise, kind.title().replace("-", "_"), None)
+
+    @cached_property
+    def _usual_drop(self) -> float:
+        if not (disco := self._study.disco):
+            return LEAST_DROP
+
+        def own_drop() -> float:
+            return accuracy_drop(self._validation.margins(disco.ensemble()), self._validation.margins(disco))
+
+        return max(LEAST_DROP, self._remembered("drop", disco, None, own_drop))
+
+    @cached_property
+    def _validation(self) -> Validation:
+        try:
+            images = self._study.validation()
+        except DiscoError as error:
+            raise DiscoError(
+                f"The baseline defences are calibrated on validation images. Without any, give their levels, "
+                f"as in noise.rnd=0.02.\n{error}"
+            ) from None
+        precision = resolve_precision(self._plan.precision, self._study.device)
+        return as_validation(images, derive_seed(self._plan.seed, "calibration"), precision)
+
+    def _remembered(self, name: str, defence: Defence, detail: Any, compute: Callable[[], Any]) -> Any:
+        identity = self._cache.agreed(lambda: defence.identity(self._study.examples[0]))
+        key = (identity, detail, fingerprint(self._study.validation()), self._plan.seed, self._plan.precision)
+        return self._cache.remembered(name, key, compute)
