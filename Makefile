@@ -12,7 +12,7 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/clip-disco finetune recipes/quickstart.yaml output_dir=runs/demo overwrite=true
-	$(BIN)/clip-disco attack runs/demo attacks=[square-linf,transfer] epsilons=[0.05] queries=200 images=8
+	$(BIN)/clip-disco attack runs/demo attacks=[evolution-linf,transfer] epsilons=[0.05] queries=200 images=8
 
 test: install
 	$(BIN)/python -m pytest -q

@@ -1,4 +1,4 @@
-"""How many queries evolution and each Square need against a random set, on the images of an earlier `clip-disco attack`.
+"""How many queries evolution and each Square need against a random set, on an earlier attack's images.
 
     pip install -e ".[peers]" && pip install --no-deps torchattacks    # it pins an old `requests`
     python benchmarks/queries_to_fall.py SET_DIR RESULTS_DIR --cutoff 300
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--cutoff", type=int, default=BUDGET)
     parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=ATTACKS)
+    parser.add_argument("--images", type=int, help="only the first so many")
     options = parser.parse_args()
     keep_freed_memory()
     torch.manual_seed(0)
@@ -121,7 +122,7 @@ def main() -> None:
     clean = read_tensors(options.results / str(results.clean_file))
     radius, rows = results.rows[0].epsilon, []
     for name in options.attacks:
-        batches = zip(clean["images"].split(BATCH), clean["labels"].split(BATCH), strict=True)
+        batches = zip(*(clean[key][: options.images].split(BATCH) for key in ("images", "labels")), strict=True)
         spies = [Spy(model, images, labels, options.cutoff) for images, labels in batches]
         for spy in spies:
             with suppress(AllDone):

@@ -58,8 +58,9 @@ def benchmark(
     rows, models, classes = _sorted_out(defences)
     if model is None and not models:
         raise DiscoError("benchmark needs something to attack: pass model=, or a defence that holds one")
-    if model is None:  # the baselines are then built around the first
-        model = next((found for found in models.values() if isinstance(found, Disco | Protected)), None)
+    if model is None:  # the baselines are then built around the first set
+        layers = (layer for found in models.values() if isinstance(found, Defence) for layer in found.modules())
+        model = next((layer for layer in layers if isinstance(layer, Disco | Protected)), None)
     if isinstance(model, str | Path) and is_saved(Path(model).expanduser()):
         model = Path(model).expanduser()
     elif model is not None and not isinstance(model, Disco | Protected):

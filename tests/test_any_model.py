@@ -18,6 +18,7 @@ import clip_disco
 from clip_disco import DiscoError
 from clip_disco.cli import main
 from clip_disco.defences import remote
+from clip_disco.defences.external import ExternalModel
 
 FACTORY = """
 import torch
@@ -49,6 +50,14 @@ def factory(tmp_path, monkeypatch):
 def test_logits_are_found_in_a_models_output(packed):
     result = clip_disco.evaluate(lambda images: packed(brightness(images)), grey(0.49, 0.1), zeros(2), queries=50)
     assert result.scores.tolist() == [0, 1]
+
+
+def test_probabilities_are_recognised_where_only_some_classes_are_picked():
+    def model(images):
+        return images.mean((2, 3)).softmax(1)
+
+    model.classes, model.counter, images = ["a", "b", "c"], 3, torch.rand(2, 3, 4, 4)
+    torch.testing.assert_close(ExternalModel(model, images, classes=["c", "a"])(images), model(images)[:, [2, 0]].log())
 
 
 def test_a_transformers_checkpoint_brings_its_classes_size_and_normalisation(tmp_path, colours):

@@ -115,6 +115,8 @@ def test_a_defence_around_disco_is_scored_through_itself(cnn_set):
         def forward(self, images):
             return self.inner(torch.where(torch.rand(len(images), 1, 1, 1) < 0.02, 1 - images, images))
 
+    around_a_function = clip_disco.benchmark(Inverting(brightness), "white-box", DATA, draws=1)
+    assert around_a_function.table.robust_accuracy.tolist() == [0.5]
     disco = clip_disco.load(cnn_set)
     table = clip_disco.benchmark(
         {"disco": disco, "inverting": Inverting(disco)}, "square-linf", queries=1, draws=20

@@ -81,6 +81,7 @@ class ScoreOracle(Oracle, ScoreSearch):
         self.balls = [self.ball]
         self.best = self.clean.clone()
         self.best_margins = torch.full_like(self.everyone, torch.inf, dtype=self.clean.dtype)
+        self.best_readings = torch.zeros_like(self.spent)  # fresh ones, since the lucky one that made it the best
         self.last_margins = self.best_margins  # of the candidates last judged
 
     def read(self, indices: Tensor, queries: Tensor, repeats: int = 1, ball: Ball | None = None) -> Reading:
@@ -103,6 +104,7 @@ class ScoreOracle(Oracle, ScoreSearch):
         # No boolean indexing on this path: each would make the CPU wait for a GPU.
         self.best[indices] = torch.where(per_image(kept), candidates, self.best[indices])
         self.best_margins[indices] = torch.where(kept, margins, self.best_margins[indices])
+        self.best_readings[indices] *= ~kept
         return kept
 
     def results(self, indices: Tensor) -> list[Tensor]:

@@ -76,7 +76,7 @@ class Filtering(Strategy):
         indices = ((self.left() > 0) & (self.budget - self.spent > 2 * samples)).nonzero().flatten()
         if len(indices):
             means = self._filter.fit(indices, self.ask(indices, self.best[indices], samples, self.ball))
-            self.best_margins[indices] = self.goal.of(indices).margins(means)
+            self.best_margins[indices], self.best_readings[indices] = self.goal.of(indices).margins(means), samples
         self._next_fit = self.used + (QUERIES_FOR_EACH_REPEAT - 1) * self._filter.samples
 
 
@@ -116,16 +116,11 @@ class Reversing(_CountsRejections):
 class Remeasuring(_CountsRejections):
     """A reading that won was probably lucky, and would block every later step. This replaces it with fresh ones."""
 
-    def __init__(self, inner: Any) -> None:
-        super().__init__(inner)
-        self._readings = torch.zeros_like(inner.spent)
-
     def record(self, indices: Tensor, candidates: Tensor, reading: Reading, margins: Tensor, kept: Tensor) -> Tensor:
         kept = super().record(indices, candidates, reading, margins, kept)
-        self._readings[indices] *= ~kept
         due = indices[(self._rejections[indices] % REJECTIONS_TO_REMEASURE == 0) & self.can_ask(indices)]
         if len(due):
             fresh = self.goal.of(due).margins(self.read(due, self.best[due], 1, self.ball).scores)
-            self._readings[due] += 1
-            self.best_margins[due] += (fresh - self.best_margins[due]) / self._readings[due]
+            self.best_readings[due] += 1
+            self.best_margins[due] += (fresh - self.best_margins[due]) / self.best_readings[due]
         return kept

@@ -23,8 +23,7 @@ class Aaa(Defence):
 
     def __init__(self, inner: Defence, temperature: float = 1.0) -> None:
         super().__init__(inner)
-        self.temperature, self.is_random = temperature, inner.is_random
-        self.takes_8_bits, self.routing = inner.takes_8_bits, inner.routing
+        self.temperature, self.is_random, self.routing = temperature, inner.is_random, inner.routing
 
     @classmethod
     def build(cls, materials: Materials) -> Defence:

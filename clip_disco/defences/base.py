@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from clip_disco.answers import share_correct
+from clip_disco.answers import Model, share_correct
 from clip_disco.config.recipe import Precision
 from clip_disco.errors import DiscoError
 from clip_disco.fingerprints import code_digest, digest
@@ -52,15 +52,15 @@ class Defence(nn.Module, ABC):
     adaptive_strategies: tuple[str, ...] = ()  # that the standard suite adds for it
     is_exact = False  # whether `accuracy` needs no draws, though answers may be random
     has_bf16 = False
-    takes_8_bits = False  # whether it rounds what it is sent
     routing = ""  # in words, where particles answer
     noise: float | None = None  # the level of added noise
     inner: "Defence"
 
-    def __init__(self, inner: "Defence | None" = None) -> None:
+    def __init__(self, inner: Model | None = None) -> None:
         super().__init__()
         if inner is not None:
-            self.inner = inner
+            self.inner = inner if isinstance(inner, Defence) else _Function(inner)
+            self.gives_scores = self.gives_scores and self.inner.gives_scores
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
@@ -123,8 +123,17 @@ class Defence(nn.Module, ABC):
         return other
 
 
+class _Function(Defence):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images)
+
+
 class NoiseSource(Defence):
-    """A defence whose randomness has a strength, which `calibration.strongest` sets for a given cost in accuracy."""
+    """A defence whose randomness has a strength, which `Validation.strongest` sets for a given cost in accuracy."""
 
     strengths: ClassVar[tuple[float, float, float]]  # where the search starts, and its least and most
 

@@ -76,22 +76,21 @@ class ExternalModel(Defence):
         super().__init__()
         self.model, self.batch_size = model, batch_size
         # A model may speak for itself, as one behind a URL does.
-        self.counter: RequestCounter = getattr(model, "counter", None) or RequestCounter(settings.max_requests)
+        counter = getattr(model, "counter", None)
+        self.counter = counter if isinstance(counter, RequestCounter) else RequestCounter(settings.max_requests)
         self.takes_8_bits, self.takes_numpy = getattr(model, "takes_8_bits", False), settings.takes == "numpy"
         self.columns = _columns(getattr(model, "classes", None), classes)
         examples = examples[:PROBE_IMAGES]
-        first = self._first_outputs(examples, settings.takes == "auto")
+        unpicked = self._first_outputs(examples, settings.takes == "auto")
         self.gives_scores = getattr(model, "gives_scores", settings.output != "labels")
-        first = self._checked(first, min(len(examples), batch_size))
+        first = self._checked(unpicked, min(len(examples), batch_size))
         self.class_count = first.shape[1] if self.gives_scores else None
         self.is_half = first.dtype in (torch.float16, torch.bfloat16)
         if self.is_half:
             log.warning(HALF_PRECISION)
         # Differences of probabilities vanish where a model is sure, and would stall the attack.
-        whole = (
-            self.gives_scores and not self.columns and (first >= 0).all() and ((first.sum(1) - 1).abs() < 1e-2).all()
-        )
-        self.takes_log = settings.output == "probabilities" or bool(whole)
+        sums_to_one = self.gives_scores and (unpicked >= 0).all() and ((unpicked.sum(1) - 1).abs() < 1e-2).all()
+        self.takes_log = settings.output == "probabilities" or bool(sums_to_one)
         declared = getattr(model, "is_random", None) if settings.is_random is None else settings.is_random
         repeats = (self._outputs(examples[:batch_size]) for _ in range(REPEATS_TO_SHOW_RANDOMNESS - 1))
         varies = (not torch.equal(first.nan_to_num(), again.nan_to_num()) for again in repeats)

@@ -10,6 +10,7 @@ from torchvision.transforms import Normalize
 
 from clip_disco.data.class_names import imagenet_synsets_for
 from clip_disco.data.images import Preprocess
+from clip_disco.defences.remote import is_url
 from clip_disco.errors import DiscoError
 from clip_disco.fingerprints import code_digest
 from clip_disco.registry import IMPORT_PATH, import_object
@@ -47,7 +48,8 @@ def runs_code(name: str) -> bool:
 def open_model(model: Any, device: torch.device) -> Any:
     """A callable from [0, 1] pixels, perhaps with `classes` and `preprocess`. A user's own object is left as it is."""
     if isinstance(model, str | Path):
-        name = str(model)
+        if is_url(name := str(model)):
+            raise DiscoError("Only `benchmark` and `attack` take a URL, as they know the names of the classes")
         is_timms = name.startswith("timm/") or ":" in name or not ("/" in name or Path(name).is_dir())
         opened = _from_factory(name) if runs_code(name) else _from_timm(name) if is_timms else _from_transformers(name)
         return opened.eval().requires_grad_(False).to(device)

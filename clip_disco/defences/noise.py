@@ -24,8 +24,7 @@ class AddedNoise(NoiseSource):
     def __init__(self, inner: Defence, noise: float = 0.0) -> None:
         super().__init__(inner)
         self.noise, self.is_random = noise, inner.is_random or noise > 0
-        self.gives_scores, self.scores_may_mislead = inner.gives_scores, inner.scores_may_mislead
-        self.has_bf16, self.takes_8_bits, self.routing = inner.has_bf16, inner.takes_8_bits, inner.routing
+        self.has_bf16, self.scores_may_mislead, self.routing = inner.has_bf16, inner.scores_may_mislead, inner.routing
         self._seeded: np.random.Generator | None = None
 
     @classmethod
@@ -120,8 +119,7 @@ class RegionVote(NoiseSource):
 
     def __init__(self, inner: CubeNoise, votes: int) -> None:
         super().__init__(inner)
-        self.votes, self.noise, self.is_random = votes, inner.noise, inner.is_random
-        self.takes_8_bits, self.routing = inner.takes_8_bits, inner.routing
+        self.votes, self.noise, self.is_random, self.routing = votes, inner.noise, inner.is_random, inner.routing
 
     @classmethod
     def build(cls, materials: Materials) -> Defence:

@@ -1,6 +1,9 @@
 """Train what an opponent who has read the recipe would: the same kind of set, with his own seed and images."""
 
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import torch
@@ -68,7 +71,17 @@ def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) 
     )
     if not (folder / store.MANIFEST).exists():
         log.info("Training the attacker's copy of the set, for %.3g epochs on %d images", epochs, len(images))
-        with torch.enable_grad():
+        # The report alone goes to the standard output. A copy is meant to have no held-out images.
+        with torch.enable_grad(), redirect_stdout(sys.stderr), _quiet(logging.getLogger(train_set.__module__)):
             splits = Splits(images, images.first(0), images.first(0))
             train_set(recipe.model_copy(update={"output_dir": str(folder)}), manifest.classes, splits)
     return folder
+
+
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False

@@ -61,7 +61,7 @@ def run_plan(
             study = open_study(request, _with_shared_requests(plan, processes.num_processes), device)
         cache = Cache(folder, processes)
         defences, notes = build_defences(study, plan, request.defences, cache)
-        if any(defence.takes_8_bits for defence in defences.values()):
+        if any(getattr(defence.network, "takes_8_bits", False) for defence in defences.values()):
             plan = plan.model_copy(update={"quantize": True})
         planner, pace = Planner(study, plan, cache), Pace(study.examples[0])
         jobs = planner.jobs(defences)

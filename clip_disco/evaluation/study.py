@@ -89,10 +89,11 @@ def open_study(request: Request, plan: Plan, device: torch.device) -> Study:
 
     models = {row: _fitted(model, classes, examples[0], plan.model, plan.batch_size) for row, model in opened.items()}
     notes = [HALF_PRECISION for model in models.values() if isinstance(model, ExternalModel) and model.is_half][:1]
-    disco, sets = saved if isinstance(saved, Disco) else None, [getattr(saved, "folder", None)]
-    if isinstance(saved, Protected):
+    disco = saved if isinstance(saved, Disco) else None
+    sets = [model.folder for model in (saved, *models.values()) if isinstance(model, Disco | Protected)]
+    if isinstance(saved, Protected) and saved not in models.values():
         models = {"protected": saved} | models
-    undefended = disco.first_particle() if disco else next(iter(models.values())).network
+    undefended = disco.first_particle() if disco else (saved or next(iter(models.values()))).network
     if plan.baseline:
         undefended = _other_set("baseline", plan.baseline, plan, classes, examples[0])
         sets.append(undefended.folder)
