@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/clip-disco attack runs/demo attacks=[evolution-linf,transfer] epsilons=[0.05] queries=200 images=8
 
 test: install
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT
 from toy_models import Linear, Spy, attack_directly, brightness, coin, constant, grey, zeros
 
-from clip_disco import evaluate
+from clip_disco import DiscoError, evaluate
 from clip_disco.attacks.base import ATTACKS
 from clip_disco.attacks.settings import STRATEGY_PARTS
 
@@ -16,6 +16,8 @@ RADII = {"linf": 0.05, "l2": 0.5, "l0": 3}
 QUICK = {"pbo": {"starts": 2, "steps": 2}, "transfer": {"steps": 3}}
 
 every_attack = pytest.mark.parametrize("attack", KINDS)
+WHITE_BOXES = [name for name, kind in KINDS.items() if kind.surrogate == "victim"]
+every_black_box = pytest.mark.parametrize("attack", [name for name in KINDS if name not in WHITE_BOXES])
 
 
 def options(attack, **changes):
@@ -89,7 +91,14 @@ def test_a_seed_repeats_it(attack):
     assert torch.equal(first, other) == draws_nothing
 
 
-@every_attack
+@pytest.mark.parametrize("attack", WHITE_BOXES)
+@pytest.mark.parametrize("model", [constant, coin, lambda images: brightness(images.round())])
+def test_a_white_box_without_gradients_is_refused_and_not_passed_as_robust(attack, model):
+    with pytest.raises(DiscoError, match="needs the model's gradients"):
+        evaluate(model, grey(0.4), [0], **options(attack))
+
+
+@every_black_box
 @pytest.mark.parametrize(
     ("model", "low", "high"),
     [(constant, 1, 1), (coin, 0.35, 0.65), (lambda images: torch.full((len(images), 2), torch.nan), 0, 0)],
@@ -101,7 +110,7 @@ def test_it_ends_cleanly_on_degenerate_models_and_a_batch_of_one(attack, model, 
     assert_in_ball(attack, result.adversarial, grey(0.5))
 
 
-@every_attack
+@every_black_box
 @pytest.mark.parametrize("is_random", [False, True])
 def test_a_model_that_gives_nan_off_the_clean_image_is_broken(attack, is_random):
     def brittle(images):

@@ -44,7 +44,7 @@ class Evolution(Attack):
         total = search.generations_left()
         heat = max(int(RACE_SHARE * total / (2 * len(entrants))), SHORTEST_HEAT)
         has_race = 2 * heat * len(entrants) <= total / 2
-        sprint = min(math.ceil(SPRINT_SHARE * total), LONGEST_SPRINT) if has_race else total
+        sprint = min(max(math.ceil(SPRINT_SHARE * total), SPRINT_PACE), LONGEST_SPRINT)
         # The sprinter runs apart from its twin in the race, so that all are compared at the same age.
         sprinter = entrants[0].reopened(entrants[0].basis, keeps=1.0)
         # Hasty steps would spoil a transferred start.

@@ -49,7 +49,8 @@ class Job:
         batches = math.ceil(len(indices) / images_per_batch(self.settings, images))
         for batch in indices.tensor_split(batches) if batches else ():
             # Seeded by its place alone, so that a row does not depend on the rows before it.
-            defence, attack, *others = (derive_seed(self.settings.seed, use, trial, int(batch[0])) for use in USES)
+            place = (trial, int(batch[0])) if self.is_benchmark else (int(batch[0]),)
+            defence, attack, *others = (derive_seed(self.settings.seed, use, *place) for use in USES)
             with seeded(defence) if self.is_benchmark else nullcontext():
                 outcomes = attack_batch(self.setup(defence, *others), images[batch], goal.of(batch), attack, on_queries)
             yield batch, outcomes
