@@ -49,7 +49,8 @@ class Spy(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.float().clamp(0, 1)
-        nearest = torch.cdist(*(batch[..., ::7, ::7].flatten(1) for batch in (images, self.clean)), p=torch.inf).min(1)
+        queries, clean = (batch[..., ::7, ::7].flatten(1) for batch in (images, self.clean))
+        nearest = torch.cdist(queries, clean, p=torch.inf).min(1)  # each query is within the radius of its own image
         is_open = self.falls.isinf() & (self.spent < self.cutoff)
         if not is_open.any():
             raise AllDone

@@ -72,7 +72,7 @@ def protect(model: Any, data: Any, *, device: str | torch.device | None = None, 
     name = None if not isinstance(model, str | Path) or runs_code(str(model)) else str(model)
     record = Protection(
         model=str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-        model_settings=ExternalSettings(**about | {"is_random": network.is_random, "output": _output(network)}),
+        model_settings=ExternalSettings(output=_output(network), takes=settings.takes, is_random=network.is_random),
         pattern_answer=pattern_answer(network, preprocess, device),
         noise=noisy.title(),  # type: ignore[arg-type]
         strength=strength,
