@@ -48,7 +48,7 @@ def factory(tmp_path, monkeypatch):
     [lambda logits: (logits, None), lambda logits: {"logits": logits}, lambda logits: SimpleNamespace(logits=logits)],
 )
 def test_logits_are_found_in_a_models_output(packed):
-    result = clip_disco.evaluate(lambda images: packed(brightness(images)), grey(0.49, 0.1), zeros(2), queries=50)
+    result = clip_disco.evaluate(lambda images: packed(brightness(images)), grey(0.49, 0.1), zeros(2), queries=400)
     assert result.scores.tolist() == [0, 1]
 
 

@@ -59,4 +59,5 @@ def test_it_goes_on_from_a_transferred_image():
     def surrogate(images):
         return F.pad(-(images * poor).sum((1, 2, 3))[:, None], (0, 7))
 
-    assert gain(direction, noise=0.01, strategy="transfer-start", surrogate=surrogate, queries=400) > 0.6
+    assert gain(direction, attack="transfer", surrogate=surrogate) == pytest.approx(0.5, abs=0.01)
+    assert gain(direction, noise=0.01, strategy="transfer-start", surrogate=surrogate, queries=1000) > 0.6

@@ -47,16 +47,16 @@ class Evolution(Attack):
         sprint = min(max(math.ceil(SPRINT_SHARE * total), SPRINT_PACE), LONGEST_SPRINT)
         # The sprinter runs apart from its twin in the race, so that all are compared at the same age.
         sprinter = entrants[0].reopened(entrants[0].basis, keeps=1.0)
-        # Hasty steps would spoil a transferred start.
-        search.run({sprinter: everyone}, sprint, pace=min(sprint, SPRINT_PACE) if start is None else 2 * total)
+        patient = None if start is None else 2 * total  # hasty steps would spoil a transferred start
+        search.run({sprinter: everyone}, sprint, pace=patient or SPRINT_PACE)
         winners = search.race(entrants, heat) if has_race else {entrants[0]: everyone}
         entrants[0].centre += sprinter.centre
 
         winners = {population.reopened(population.basis): images for population, images in winners.items()}
-        search.run(winners, round((1 - REFINING_SHARE) * search.generations_left()))
+        search.run(winners, round((1 - REFINING_SHARE) * search.generations_left()), patient)
         finer = {population.reopened(population.basis.finer()): images for population, images in winners.items()}
         while len(oracle.active()):
-            search.run(finer, search.generations_left())
+            search.run(finer, search.generations_left(), patient)
 
 
 class _Search:
