@@ -81,6 +81,7 @@ def test_several_models_get_a_row_each(tmp_path, factory, colours, capsys):
     plan = ["--model", "colour_models:colours", "--model", "dull=colour_models:duller", f"data.source={colours}"]
     results = attack(None, tmp_path / "out", *plan, "model.image_size=8")
     assert [row["defence"] for row in results["rows"]] == list(results["requests"]) == ["colour_models:colours", "dull"]
+    assert results["baselines"] == {"colour_models:colours": "colour_models:colours"}
     assert "two models are named" in refusal(capsys, "attack", *plan, "--model", "colour_models:colours")
 
 

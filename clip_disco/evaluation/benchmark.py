@@ -177,7 +177,11 @@ def _roles(study: Study, defences: Mapping[str, Defence]) -> dict:
         NO_DEFENCE: [row for row, defence in defences.items() if defence is study.undefended],
         RF: [row for row, defence in defences.items() if isinstance(defence, FeatureNoise)],
     }
-    baselines = {role: rows[0] for role, rows in found.items() if rows}
+    # The first of several models may have a defence of its own, so it is called by its name.
+    is_one_of_several = len(study.models) > 1 and study.undefended in study.models.values()
+    baselines = {
+        rows[0] if role == NO_DEFENCE and is_one_of_several else role: rows[0] for role, rows in found.items() if rows
+    }
     plain = [row for row, defence in defences.items() if isinstance(defence, Disco) and not defence.is_random]
     headline = [row for row in defences if row not in (*baselines.values(), *plain) or len(study.models) > 1]
     return {"baselines": baselines, "headline": headline or list(defences)}
