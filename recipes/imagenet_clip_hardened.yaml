@@ -1,5 +1,6 @@
 # imagenet_clip.yaml, also trained on images transferred from the public backbone. Without that, an opponent
-# who attacks plain OpenCLIP fools the set with no query at all. docs/threat-model.md says what it does not stop.
+# who attacks plain OpenCLIP fools the set with no query at all. One who runs this recipe himself still does:
+# see docs/threat-model.md.
 #
 # ImageNet-1k on the Hub is gated, and needs about 320 GB of disk. Accept its terms at
 # https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
