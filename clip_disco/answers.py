@@ -8,6 +8,7 @@ from torch import Tensor
 Model = Callable[[Tensor], Tensor]  # [B, C, H, W] pixels in [0, 1] -> [B, classes] logits
 
 DRAWS_AT_ONCE = 16
+VALUES_PER_PASS = 2**22  # of the copies of a batch that are answered together
 
 
 def predicted(answers: Tensor) -> Tensor:
@@ -23,6 +24,13 @@ def predicted(answers: Tensor) -> Tensor:
 
 def is_correct(answers: Tensor, labels: Tensor) -> Tensor:
     return predicted(answers) == labels
+
+
+def repeated(model: Model, images: Tensor, repeats: int) -> Tensor:
+    """[repeats, B, ...] answers of a model that draws afresh for each image of a batch."""
+    most = max(1, VALUES_PER_PASS // max(1, images.numel()))
+    copies = (images.repeat(min(most, repeats - done), 1, 1, 1) for done in range(0, repeats, most))
+    return torch.cat([model(batch) for batch in copies]).unflatten(0, (repeats, len(images)))
 
 
 def in_groups(answers: Callable[[int], Tensor], draws: int) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""`clip_disco.finetune` and `clip_disco.benchmark`, and the `attack` command, which is `benchmark` with a report."""
+"""`finetune`, `tune` and `benchmark` for Python, and the `attack` command, which is `benchmark` with a report."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from clip_disco.config.reading import as_list, read_settings
+from clip_disco.config.reading import as_list, read_settings, read_values
 from clip_disco.config.recipe import Recipe
 from clip_disco.config.shipped import find_recipe
 from clip_disco.defences.base import DEFENCES, Defence
@@ -21,6 +21,7 @@ from clip_disco.evaluation.benchmark import run_plan
 from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.results import RESULTS, Results
 from clip_disco.evaluation.study import UNNAMED, Request
+from clip_disco.evaluation.tune import tune_set
 from clip_disco.files import sole_writer
 from clip_disco.hardware import LONGEST_WAIT, join_processes
 from clip_disco.loading import is_saved
@@ -36,6 +37,11 @@ def finetune(recipe: str | Path, **keys: Any) -> Path:
     """Train a set from a recipe's file or shipped name, and return its folder. `keys` change the recipe's."""
     with torch.enable_grad():
         return training.finetune(read_settings(Recipe, find_recipe(str(recipe)), keys=_plain(keys)))
+
+
+def tune(set_dir: str | Path, **keys: Any) -> float:
+    """Choose a saved set's strength again without retraining, and return it. See docs/defence.md."""
+    return tune_set(Path(set_dir).expanduser(), read_values(None, keys=_plain(keys)))
 
 
 def benchmark(

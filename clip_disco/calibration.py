@@ -11,6 +11,7 @@ from clip_disco.answers import in_groups, is_correct, margin
 
 ANSWERS = 2000  # behind each trial level, where the images are fewer
 MOST_DRAWS = 100
+FEWEST_IMAGES = 100  # below which the measured cost says little about the true one
 PRECISION = 1.1  # the search ends when levels this close lie on either side of the target
 
 
@@ -20,9 +21,9 @@ class Calibrated:
     drop: float  # as measured at that level
 
 
-def draws_for(images: int) -> int:
+def draws_for(images: int, answers: int = ANSWERS) -> int:
     """How many answers to take for each image, to tell a drop of one point."""
-    return min(math.ceil(ANSWERS / images), MOST_DRAWS)
+    return min(math.ceil(answers / images), MOST_DRAWS)
 
 
 def drawn_margins(answers: Callable[[int], Tensor], labels: Tensor, draws: int) -> Tensor:
@@ -47,7 +48,14 @@ def accuracy_drop(clean: Tensor, noisy: Tensor) -> float:
     return float(torch.special.ndtr(clean / width).mean() - torch.special.ndtr(noisy / width).mean())
 
 
-def calibrate(drop_at: Callable[[float], float], target: float, start: float, least: float, most: float) -> Calibrated:
+def calibrate(
+    drop_at: Callable[[float], float],
+    target: float,
+    start: float,
+    least: float,
+    most: float,
+    precision: float = PRECISION,
+) -> Calibrated:
     """The highest level found from `least` to `most` whose drop is within `target`, or else level 0.
 
     `drop_at` should use the same random draws at every level, so that it rises smoothly.
@@ -61,7 +69,7 @@ def calibrate(drop_at: Callable[[float], float], target: float, start: float, le
             beyond = level
         if not within:
             level /= stride
-        elif beyond <= PRECISION * within.level or within.level == most:
+        elif beyond <= precision * within.level or within.level == most:
             break
         else:
             level = min(stride * level, most) if beyond == math.inf else math.sqrt(within.level * beyond)

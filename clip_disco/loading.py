@@ -1,7 +1,6 @@
 """`clip_disco.load`: a saved set, or a saved protection, as a module from pixels to logits."""
 
 import json
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,14 @@ from typing import Any
 import torch
 
 from clip_disco import store
-from clip_disco.config.reading import Settings, validate
-from clip_disco.config.recipe import Precision, RouterSettings
-from clip_disco.defences.base import DEFENCES
+from clip_disco.config.reading import Settings, overridden, validate
+from clip_disco.config.recipe import Precision, Recipe
 from clip_disco.defences.disco import Disco
 from clip_disco.defences.external import ExternalModel
 from clip_disco.defences.named import open_model, runs_code
 from clip_disco.defences.protected import FORMAT_VERSION, PROTECTION, Protected, Protection, pattern_answer
-from clip_disco.defences.routing import router_for
 from clip_disco.errors import DiscoError
 from clip_disco.fingerprints import digest
-
-log = logging.getLogger(__name__)
 
 SAME_ANSWER = 0.01  # of the scores' deviation: what another device's rounding may change
 
@@ -28,7 +23,6 @@ SAME_ANSWER = 0.01  # of the scores' deviation: what another device's rounding m
 class _LoadOptions(Settings):
     precision: Precision
     seed: int | None
-    router: RouterSettings
 
 
 def load(
@@ -48,17 +42,15 @@ def load(
     protected classifier, where that is the user's own code.
     """
     folder = store.locate(path)
-    loaded: Disco | Protected
     if (folder / PROTECTION).is_file():
         if router or pretrained:
             raise DiscoError(f"{folder} holds a protected model, which has no router and no backbone")
-        loaded = _load_protected(folder, model, torch.device(device)).variant(seed)
-    elif model is not None:
+        protected = _load_protected(folder, model, torch.device(device)).variant(seed)
+        protected.folder = folder
+        return protected
+    if model is not None:
         raise DiscoError(f"{folder} is not a protected model, so it takes no other model")
-    else:
-        loaded = _load_set(folder, device, precision, seed, router, pretrained)
-    loaded.folder = folder
-    return loaded
+    return _load_set(folder, device, precision, seed, router, pretrained)
 
 
 def is_saved(folder: Path) -> bool:
@@ -73,36 +65,37 @@ def needs_model(folder: Path) -> bool:
 def saved_digest(folder: Path) -> str:
     """Changes when the folder's answers may, and not when the folder moves."""
     if (folder / PROTECTION).is_file():
-        return digest(_read_protection(folder).model_dump_json())
+        record = _read_protection(folder)
+        return digest(record.model_dump_json(exclude=None if record.views else {"views"}))
     manifest = store.read_manifest(folder)
     router = manifest.recipe.router
-    return digest(manifest.weights_sha256, router.policy, router.size, router.replacement, router.spread)
+    newer = [router.views, router.strength] if router.views or router.strength != 1 else []  # keeps earlier digests
+    return digest(manifest.weights_sha256, router.policy, router.size, router.replacement, router.spread, *newer)
 
 
 def _load_set(
     folder: Path, device: Any, precision: Precision, seed: int | None, router: Any, pretrained: str | Path | None
 ) -> Disco:
     manifest = store.read_manifest(folder)
-    router = manifest.recipe.router.model_dump() | dict(router or {})
-    options = validate(_LoadOptions, {"precision": precision, "seed": seed, "router": router})
-    if options.router.policy == "gated" and manifest.backbone is None:
-        raise DiscoError("router.policy=gated mixes adapters in one backbone, and this is a set of CNNs")
-    if options.router.policy == "gated" and options.router.spread is None and manifest.recipe.model.particles > 1:
-        log.warning("%s has no calibrated router.spread, so it is 0. This weakens the defence: give one.", folder)
-    routes = router_for(options.router, manifest.recipe.model.particles, options.seed)
+    settings = with_router(manifest.recipe, router or {}).router
+    options = validate(_LoadOptions, {"precision": precision, "seed": seed})
     particles = store.load_particles(folder, manifest, str(pretrained) if pretrained else None)
-    return Disco(particles.to(device), routes, precision)
+    return Disco.of(particles.to(device), settings).variant(options.seed, options.precision)
+
+
+def with_router(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
+    return overridden(recipe, {f"router.{key}": value for key, value in keys.items()}).settled()
 
 
 def _read_protection(folder: Path) -> Protection:
     path = folder / PROTECTION
     try:
         values = json.loads(path.read_bytes())
-        if (version := values["format_version"]) == FORMAT_VERSION:
+        if (version := values["format_version"]) in range(1, FORMAT_VERSION + 1):
             return validate(Protection, values)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DiscoError(f"{path} is damaged: {error}") from None
-    raise DiscoError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    raise DiscoError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
 def _load_protected(folder: Path, model: Any, device: torch.device) -> Protected:
@@ -120,4 +113,4 @@ def _load_protected(folder: Path, model: Any, device: torch.device) -> Protected
         raise DiscoError(
             f"This model answers otherwise than the one that {folder} was calibrated for. Protect it again."
         )
-    return Protected(DEFENCES[record.noise](network, record.strength), record, device)  # type: ignore[call-arg, arg-type]
+    return Protected(network, record, device)

@@ -11,8 +11,10 @@ from typing import Any
 import huggingface_hub
 import safetensors.torch
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from clip_disco.config.earlier import upgrade_stored
 from clip_disco.config.reading import Settings, validate
 from clip_disco.config.recipe import AdapterModel, CnnModel, Recipe
 from clip_disco.data.images import Preprocess
@@ -23,7 +25,7 @@ from clip_disco.models.base import Particles
 from clip_disco.models.cnn import CnnParticles
 from clip_disco.models.identity import BackboneIdentity
 
-FORMAT_VERSION = 3  # earlier versions only lack keys, whose defaults describe their sets
+FORMAT_VERSION = 4
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
 # Two files cannot be replaced in one step. Until the new manifest is in place, the old one finds its weights here.
 OLD_WEIGHTS = "particles.old.safetensors"
@@ -39,6 +41,7 @@ class Manifest(Settings):
     data_digest: str
     weights_sha256: str
     seen: SeenImages | None = None  # without it, the images were divided by their order, as in versions 1 and 2
+    retired: dict[str, Any] = Field(default={})  # sections of `train` that only earlier releases had
 
 
 def stored_state(particles: Particles, recipe: Recipe) -> dict[str, Tensor]:
@@ -59,7 +62,7 @@ def save_set(
         raise DiscoError(f"Training diverged: {broken[0]} is not finite. Nothing was saved; lower train.lr.")
     weights = safetensors.torch.save(state)
     manifest = Manifest(
-        recipe=recipe,
+        recipe=recipe.settled(),
         classes=particles.classes,
         preprocess=particles.preprocess,
         backbone=getattr(particles, "identity", None),
@@ -72,9 +75,14 @@ def save_set(
         with suppress(DiscoError):
             _matching_weights(folder, read_manifest(folder))[0].replace(folder / OLD_WEIGHTS)
 
-    contents = {folder / WEIGHTS: weights, folder / MANIFEST: manifest.model_dump_json(indent=1).encode()}
+    contents = {folder / WEIGHTS: weights, folder / MANIFEST: manifest_text(manifest).encode()}
     write_atomically(contents, keep_old_weights)
     (folder / OLD_WEIGHTS).unlink(missing_ok=True)
+
+
+def manifest_text(manifest: Manifest) -> str:
+    """In today's format, whichever it was read from."""
+    return manifest.changed({"format_version": FORMAT_VERSION}).model_dump_json(indent=1)
 
 
 def locate(location: str | Path) -> Path:
@@ -98,8 +106,9 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
         raise DiscoError(f"{folder} is not a trained set: it has no {MANIFEST}")
     try:
         values = json.loads(path.read_bytes())
-        version = values["format_version"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        if (version := values["format_version"]) in (1, 2, 3):
+            values["retired"] = upgrade_stored(values["recipe"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DiscoError(f"{path} is damaged: {error!r}") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise DiscoError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
@@ -140,7 +149,12 @@ def load_particles(folder: Path, manifest: Manifest, pretrained: str | None = No
     if shapes != {name: tensor.shape for name, tensor in state.items()}:
         raise DiscoError(f"{folder / WEIGHTS} does not hold the model that {MANIFEST} describes")
     particles.load_own_state(state)
+    particles.folder = folder
     return particles.eval().requires_grad_(False)
+
+
+def has_shared(state: dict[str, Tensor]) -> bool:
+    return any(name.startswith("shared.") for name in state)
 
 
 def trained_steps(folder: Path) -> int | None:
@@ -180,4 +194,4 @@ def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str
     # Weights from a bare file come without their tag's preprocessing, so the recorded one stands.
     backbone = replace(backbone, preprocess=manifest.preprocess, identity=manifest.backbone)
     head = Head(torch.empty(len(manifest.classes), state["head.weight"].shape[-1]), scale=1.0)
-    return AdapterParticles(backbone, model, manifest.classes, head)
+    return AdapterParticles(backbone, model, manifest.classes, head, has_shared(state))

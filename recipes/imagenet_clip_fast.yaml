@@ -1,5 +1,5 @@
-# Five rank-4 adapters on the last 4 blocks of OpenAI's ViT-B/32. The 8 blocks below
-# run once for all particles and need no backward pass.
+# A quick look at the accuracy that your images allow: five adapters on the last 4 blocks of OpenAI's ViT-B/32, behind
+# random views. It is not hardened, so it does not hold against a strong attack. Serve imagenet_clip.yaml.
 #
 # ImageNet-1k on the Hub is gated, and needs about 320 GB of disk. Accept its terms at
 # https://huggingface.co/datasets/ILSVRC/imagenet-1k and run `hf auth login`, or name a folder:
@@ -13,7 +13,7 @@ seed: 0
 data:
   source: ILSVRC/imagenet-1k    # a Hub name, an image folder or a Parquet folder
   augment:
-    flip: true                  # turn off where left and right matter, as in text
+    flip: true                  # turn off where left and right matter, as in text: the views then stop mirroring too
 
 model:
   backbone: ViT-B-32-quickgelu
@@ -22,7 +22,7 @@ model:
   lora:
     rank: 4
     targets: [c_fc, c_proj]     # also: q, k, v, out
-    last_blocks: 4
+    last_blocks: 4              # the 8 blocks below run once for all particles
   head:
     templates: ["a photo of a {}."]
     trainable: null             # by itself true where the class names mean nothing
@@ -31,11 +31,12 @@ train:
   objective: svgd+
   epochs: 1
   batch_size: 32                # over all processes
-  accumulation: 1               # more passes for each batch, less memory
+  accumulation: 1               # more parts for each batch, less memory
   lr: 5e-4
   precision: auto               # bf16 where the hardware has it
+  hardening:
+    passes: 0
 
 router:
-  policy: gated                 # one pass for each answer; `subset` is the paper's router
-  size: 2                       # adapters active at each layer
-  clean_drop: 0.0075            # the accuracy given up for noise, as measured on validation images
+  size: 2                       # particles that answer each query
+  clean_drop: 0.0075            # the accuracy that the views may cost

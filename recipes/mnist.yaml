@@ -32,3 +32,5 @@ train:
 router:
   policy: subset
   size: 5
+  views:
+    noise: 0.3                  # on the pixels, in training and in every answer

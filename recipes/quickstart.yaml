@@ -28,6 +28,5 @@ train:
   lr: 7e-4
 
 router:
-  policy: gated                 # one pass for each answer; `subset` is the paper's router
   size: 2                       # adapters active at each layer
-  clean_drop: 0.0075            # the accuracy given up for noise, as measured on validation images
+  clean_drop: 0.0075            # the accuracy that the defence may cost

@@ -8,7 +8,14 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import clip_overrides, cnn_overrides, finetune, write_backbone, write_colour_folders  # noqa: E402
+from helpers import (  # noqa: E402
+    clip_overrides,
+    cnn_overrides,
+    finetune,
+    hardened_overrides,
+    write_backbone,
+    write_colour_folders,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +45,13 @@ def cnn_set(tmp_path_factory, colours):
 
 @pytest.fixture(scope="session")
 def gated_set(tmp_path_factory, backbone, colours):
-    overrides = [*clip_overrides(backbone, colours), "router.policy=gated", "train.epochs=12"]
+    overrides = [*clip_overrides(backbone, colours), "router.policy=gated", "router.spread=2", "train.epochs=12"]
     return finetune(tmp_path_factory.mktemp("gated_set"), *overrides)
+
+
+@pytest.fixture(scope="session")
+def hardened_set(tmp_path_factory, backbone, colours):
+    return finetune(tmp_path_factory.mktemp("hardened_set"), *hardened_overrides(backbone, colours), "train.epochs=12")
 
 
 @pytest.fixture

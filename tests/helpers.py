@@ -25,6 +25,7 @@ RECIPE = ROOT / "recipes" / "quickstart.yaml"
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 ALL_TARGETS = ["c_fc", "c_proj", "q", "k", "v", "out"]
+UNDEFENDED = ["train.hardening.passes=0", "router.views=null"]  # but for the routing
 TINY_VISION = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 3}
 
 
@@ -84,7 +85,14 @@ def clip_overrides(backbone, data):
         "train.lr=5e-3",
         "train.precision=fp32",
         "router.policy=subset",
+        *UNDEFENDED,
     ]
+
+
+def hardened_overrides(backbone, data):
+    """With the default defence."""
+    plain = [key for key in clip_overrides(backbone, data) if key not in (*UNDEFENDED, "router.policy=subset")]
+    return [*plain, "train.hardening.lr=5e-3"]
 
 
 def cnn_overrides(data):
@@ -93,6 +101,7 @@ def cnn_overrides(data):
         f"data.source={data}",
         "train.batch_size=12",
         "router.policy=subset",
+        *UNDEFENDED,
     ]
 
 

@@ -6,7 +6,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 TINY_RUN = [
     "model={backbone: 'local-dir:backbone', particles: 3, lora: {rank: 1, last_blocks: 1}, head: {trainable: true}}",
     "data.source=data",
-    "router.spread=1.5",
+    "router={policy: gated, spread: 1.5}",
     "train={epochs: 2, batch_size: 12, lr: 0.05, precision: fp32, checkpoint_seconds: 0}",
 ]
 

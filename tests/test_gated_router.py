@@ -1,14 +1,12 @@
 import pytest
 import torch
-from helpers import RECIPE, adapters, clip_overrides, cnn_overrides, events, finetune, refusal, weights
+from helpers import RECIPE, adapters, cnn_overrides, events, refusal
 from torch.testing import assert_close
 
 import clip_disco
-from clip_disco import DiscoError, store
+from clip_disco import DiscoError
 from clip_disco.defences.routing import GatedRouter, SubsetRouter
 from clip_disco.models.gates import fixed_gates
-
-HARDENED = ["router.policy=gated", "router.spread=1", "train.routed={weight: 4, spread: 1}", "train.transfer.share=0.5"]
 
 
 def layer_gates(router, images=4000, tokens=3, rank=2):
@@ -61,56 +59,14 @@ def test_an_answer_takes_one_pass_and_a_fresh_draw(gated_set):
     assert torch.equal(*(clip_disco.load(gated_set, seed=3)(images) for _ in range(2)))
 
 
-def test_the_spread_is_calibrated_and_the_particles_are_those_of_the_papers_router(gated_set, clip_set):
-    (found,) = events(gated_set, "calibrated")
-    assert store.read_manifest(gated_set).recipe.router.spread == found["spread"] > 0 and found["drop"] <= 0.0075
+def test_the_particles_are_those_of_the_papers_router(gated_set):
     assert events(gated_set, "test")[0]["accuracy"] > 0.9
     images = torch.rand(20, 3, 32, 32)
     as_subset = clip_disco.load(gated_set, router={"policy": "subset", "size": 4})
     assert_close(as_subset(images), clip_disco.load(gated_set).particle_logits(images).mean(0))
 
 
-def test_a_drop_that_leaves_no_room_for_a_spread_is_reported(tmp_path, backbone, colours, monkeypatch, caplog):
-    monkeypatch.setattr("clip_disco.defences.calibration.accuracy_drop", lambda *margins: 0.03)
-    folder = finetune(tmp_path, *clip_overrides(backbone, colours), "router.policy=gated", "train.max_steps=2")
-    assert store.read_manifest(folder).recipe.router.spread == 0
-    assert "no room for a spread" in caplog.text
-
-
-def test_a_set_without_a_spread_says_so_and_cnns_are_refused(clip_set, cnn_set, colours, caplog, capsys):
-    clip_disco.load(clip_set, router={"policy": "gated"})
-    assert "no calibrated router.spread" in caplog.text
+def test_cnns_are_refused(cnn_set, colours, capsys):
     with pytest.raises(DiscoError, match="CNNs"):
         clip_disco.load(cnn_set, router={"policy": "gated"})
     assert "CNNs need" in refusal(capsys, "finetune", RECIPE, *cnn_overrides(colours), "router.policy=gated")
-
-
-def test_training_on_transferred_images_resists_transfer(tmp_path, backbone, colours):
-    settings = [
-        "model.lora.last_blocks=null",
-        "model.head.trainable=true",
-        "train.epochs=25",
-        "router.policy=gated",
-        "router.spread=1",
-    ]
-    plain = finetune(tmp_path / "plain", *clip_overrides(backbone, colours), *settings)
-    hardened = finetune(
-        tmp_path / "hard", *clip_overrides(backbone, colours), *settings, *HARDENED, "train.transfer.epsilon=0.2"
-    )
-    images = (
-        torch.tensor([[40.0, 40, 200], [40, 200, 40], [200, 40, 40]])
-        .repeat(8, 1)[..., None, None]
-        .expand(-1, -1, 32, 32)
-        / 255
-    )
-    plain, hardened = (
-        clip_disco.evaluate(clip_disco.load(folder), images, [0, 1, 2] * 8, attack="transfer", epsilon=0.2)
-        for folder in (plain, hardened)
-    )
-    assert hardened.robust_accuracy > plain.robust_accuracy + 0.3 and hardened.clean_accuracy > 0.9
-
-
-def test_dividing_a_hardened_batch_changes_nothing(tmp_path, backbone, colours):
-    overrides = [*clip_overrides(backbone, colours), *HARDENED, "train.max_steps=3"]
-    whole, parts = (finetune(tmp_path / str(count), *overrides, f"train.accumulation={count}") for count in (1, 5))
-    assert_close(weights(whole), weights(parts), atol=1e-3, rtol=0)

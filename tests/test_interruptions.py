@@ -79,9 +79,8 @@ def test_a_run_cut_off_again_and_again_ends_as_an_unbroken_one(tmp_path, backbon
     overrides = [*(cnn_overrides(colours) if family == "cnns" else clip_overrides(backbone, colours)), *RUN]
     if family == "hardened":
         overrides += [
-            "router={policy: gated, spread: 1}",
-            "train.routed={weight: 1, spread: 1}",
-            "train.transfer.share=0.5",
+            "router={views: {}}",
+            "train.hardening.passes=2",
         ]
     unbroken = finetune(tmp_path / "unbroken", *overrides)
     for owner, name, calls in ((Stepper, "__call__", 3), (Stepper, "__call__", 6), (store, "save_set", 1)):

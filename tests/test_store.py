@@ -62,7 +62,7 @@ def test_a_moved_backbone_is_accepted_and_a_different_one_refused(tmp_path, clip
         (lambda folder: (folder / "set.json").unlink(), "not a trained set"),
         (lambda folder: (folder / "set.json").write_text("{"), "damaged"),
         (lambda folder: (folder / "particles.safetensors").write_bytes(b"cut"), "cut short or altered"),
-        (lambda folder: edit_manifest(folder, format_version=4), "format version 4"),
+        (lambda folder: edit_manifest(folder, format_version=5), "format version 5"),
         (lambda folder: edit_manifest(folder, classes=["one"]), "does not hold the model"),
     ],
 )

@@ -7,11 +7,11 @@ import pytest
 import torch
 from helpers import (
     RECIPE,
-    adapters,
     clip_overrides,
     cnn_overrides,
     events,
     finetune,
+    hardened_overrides,
     launch_two,
     refusal,
     weights,
@@ -27,7 +27,6 @@ from clip_disco.models.backbone import load_backbone, with_preprocessing
 from clip_disco.models.tower import Route
 from clip_disco.training import measure
 from clip_disco.training.schedule import Schedule
-from clip_disco.training.step_loss import StepLoss
 
 # A batch of 7 divides unevenly, and augmentation and the sampled particle must not depend on the process.
 UNEVEN = ["train.batch_size=7", "train.max_steps=4", "data.augment.shift=0.2", "train.svgd.sample_loss=sampled"]
@@ -68,7 +67,8 @@ def finetune_in_two(folder, *overrides):
     return folder
 
 
-def test_two_processes_train_like_one_with_the_same_global_batch(tmp_path, clip_run):
+def test_two_processes_harden_like_one_with_the_same_global_batch(tmp_path, backbone, colours):
+    clip_run = [*hardened_overrides(backbone, colours), "train.validate_every=4"]
     one = finetune(tmp_path / "one", *clip_run, *UNEVEN)
     two = finetune_in_two(tmp_path / "two", *clip_run, *UNEVEN, "train.accumulation=2")
     assert_same_training(one, two)
@@ -191,11 +191,6 @@ def test_the_rate_warms_up_then_falls():
 def test_auto_precision_follows_the_hardware(monkeypatch, features, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert hardware.resolve_precision("auto", torch.device("cpu")) == expected
-
-
-def test_the_routed_loss_draws_with_replacement_where_the_router_does(backbone):
-    recipe = read_settings(Recipe, RECIPE, ["model.particles=3", "router={policy: gated, size: 4, replacement: true}"])
-    assert str(StepLoss(adapters(backbone), recipe, "fp32").router).startswith("gated 4 of 3 with replacement")
 
 
 def test_a_file_of_weights_gets_the_preprocessing_of_its_tag(backbone, monkeypatch):

@@ -148,7 +148,7 @@ class _Timed(Disco):
         self.seconds += now() - start
         return result
 
-    def answers(self, images: Tensor, repeats: int) -> Tensor:
+    def answers(self, images: Tensor, repeats: int, known: Tensor | None = None) -> Tensor:
         return self._timed(partial(super().answers, images, repeats))
 
     def accuracy(self, images: Tensor, labels: Tensor, draws: int, known: Tensor | None = None) -> Tensor:

@@ -105,11 +105,6 @@ class WhiteBoxL2(WhiteBox):
     norm = "l2"
 
 
-def pgd(surrogate: Model, clean: Tensor, labels: Tensor, ball: Ball, steps: int, uniform: Tensor) -> Tensor:
-    """Projected gradient descent (Madry et al., 2018), from the start that `uniform` draws from [0, 1) pick."""
-    return _ascend(_mean_gradient(surrogate, Goal(labels), 1), _start(clean, ball, uniform), clean, ball, steps)
-
-
 def _start(clean: Tensor, ball: Ball, uniform: Tensor) -> Tensor:
     return ball.project(clean, clean + ball.pixel_radius(clean) * (2 * uniform - 1))
 

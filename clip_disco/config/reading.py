@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -49,6 +49,14 @@ class Settings(BaseModel):
             return values
         whole = {key for key, field in cls.model_fields.items() if _scalar_types(field.annotation) == {int}}
         return {key: _whole_number(key, value) if key in whole else value for key, value in values.items()}
+
+    def changed(self, keys: Mapping[str, Any]) -> Self:
+        """A copy with other values, which are not checked, for keys with dotted names."""
+        copy = self
+        for key, value in keys.items():
+            name, _, rest = key.partition(".")
+            copy = copy.model_copy(update={name: getattr(copy, name).changed({rest: value}) if rest else value})
+        return copy
 
 
 def _scalar_types(annotation: Any) -> set[type]:
@@ -107,6 +115,13 @@ def read_values(path: str | Path | None, overrides: Sequence[str] = (), keys: Ma
         _apply_override(values, override)
     _update(values, keys or {})
     return values
+
+
+def overridden(settings: SettingsT, keys: Mapping[str, Any]) -> SettingsT:
+    """`keys` have dotted names, or are nested dictionaries."""
+    values = settings.model_dump()
+    _update(values, keys)
+    return validate(type(settings), values)
 
 
 def validate(kind: type[SettingsT], values: Any) -> SettingsT:

@@ -26,6 +26,10 @@ Text = Annotated[str, Field(min_length=1)]
 ParticleCount = Annotated[int, Field(ge=1, le=1024)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
+USUAL_PASSES = 3
+RETIRED = ("transfer", "routed")  # sections of `train` in sets of formats 1 to 3
+OWN_LOSS = ("divdis", "divreg", "adp")  # they compare all particles on each image, which a routed pass cannot
+
 
 def _has_placeholder(template: str) -> str:
     if "{}" not in template:
@@ -68,6 +72,7 @@ class AugmentSettings(Settings):
 class DataSettings(SourceSettings):
     validation_share: Share = 0.1
     test_share: Share = 0.1
+    unlabelled: Text | None = None
     bits: Annotated[int, Field(ge=8, le=16)] | None = None
     train_images: PositiveInt | None = None
     validation_images: NonNegativeInt | None = 5000
@@ -155,20 +160,24 @@ class AdpSettings(Settings):
     beta: NonNegativeFloat = 0.5
 
 
-class RoutedTraining(Settings):
-    weight: NonNegativeFloat = 0.0
-    spread: NonNegativeFloat = 0.0
+class HardeningSettings(Settings):
+    passes: Annotated[int, Field(ge=0, le=32)] | None = None  # unset, the model and the objective decide
+    norm: Literal["linf", "l2"] = "linf"
+    epsilon: Radius = 0.05
+    fine_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    lr: PositiveFloat = 7e-4
+    anchor: NonNegativeFloat = 10.0
 
-
-class TransferTraining(Settings):
-    share: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    epsilon: Annotated[Radius, Field(le=1)] = 4 / 255
-    steps: PositiveInt = 3
+    @model_validator(mode="after")
+    def _in_pixel_units(self) -> Self:
+        if self.norm == "linf" and self.epsilon > 1:
+            raise ValueError(f"epsilon is in [0, 1] pixel units, got {self.epsilon:g}; is it {self.epsilon:g}/255?")
+        return self
 
 
 class TrainSettings(Settings):
     objective: ObjectiveName = "svgd+"
-    epochs: PositiveFloat = 1.0
+    epochs: PositiveFloat | None = None
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 32
     accumulation: PositiveInt = 1
@@ -184,16 +193,35 @@ class TrainSettings(Settings):
     divdis: DivDisSettings = DivDisSettings()
     divreg: DivRegSettings = DivRegSettings()
     adp: AdpSettings = AdpSettings()
-    routed: RoutedTraining = RoutedTraining()
-    transfer: TransferTraining = TransferTraining()
+    hardening: HardeningSettings = HardeningSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_what_replaced(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (found := [key for key in RETIRED if key in values]):
+            raise ValueError(f"train.{found[0]} is replaced by train.hardening, which is on by default. Remove it.")
+        return values
+
+    @property
+    def uses_svgd(self) -> bool:
+        return self.objective in ("svgd+", "svgd")
+
+
+class ViewSettings(Settings):
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    zoom: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    mirror: bool | None = None  # unset, as data.augment.flip
+    noise: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
 class RouterSettings(Settings):
-    policy: Literal["subset", "gated"] = "subset"
+    policy: Literal["auto", "subset", "gated"] = "auto"
     size: ParticleCount = 2
     replacement: bool = False
     spread: NonNegativeFloat | None = None
+    views: ViewSettings | None = ViewSettings()
     clean_drop: Annotated[float, Field(gt=0, lt=1)] = 0.0075
+    strength: Annotated[float, Field(ge=0, le=1)] | None = None  # unset, the highest that `clean_drop` pays for
 
     def check_fits(self, particles: int) -> None:
         if self.size > particles and not self.replacement:
@@ -217,8 +245,33 @@ class Recipe(Settings):
             self.router.check_fits(self.model.particles)
         if self.train.accumulation > self.train.batch_size:
             raise ValueError("train.accumulation splits a batch, so it cannot exceed train.batch_size")
-        if isinstance(self.model, CnnModel) and (self.router.policy == "gated" or self.train.routed.weight):
-            raise ValueError("router.policy=gated and train.routed mix adapters in one backbone; CNNs need `subset`")
-        if self.train.transfer.share and not self.train.routed.weight:
-            raise ValueError("train.transfer.share needs a train.routed.weight: only that loss sees transferred images")
+        if isinstance(self.model, CnnModel) and self.router.policy == "gated":
+            raise ValueError("router.policy=gated mixes adapters in one backbone; CNNs need `subset`")
+        if self.hardens_adapters and self.train.objective in OWN_LOSS:
+            raise ValueError(f"train.objective={self.train.objective} cannot harden adapters: leave out the passes")
+        if self.data.unlabelled and not self.hardens_adapters:
+            raise ValueError("data.unlabelled is used only to harden adapters, which this recipe does not do")
         return self
+
+    @property
+    def passes(self) -> int:
+        """How often each batch is attacked and trained on."""
+        if (given := self.train.hardening.passes) is not None:
+            return given
+        is_usual = isinstance(self.model, AdapterModel) and self.train.objective not in OWN_LOSS
+        return USUAL_PASSES if is_usual and self.model.particles > 1 else 0
+
+    @property
+    def hardens_adapters(self) -> bool:
+        return isinstance(self.model, AdapterModel) and self.passes > 0
+
+    def settled(self) -> Self:
+        """With the keys that depend on others filled in, as a set stores them."""
+        router, views = self.router, self.router.views
+        if self.model.particles == 1 and not self.passes and "views" not in router.model_fields_set:
+            views = None
+        if views and views.mirror is None:
+            views = views.model_copy(update={"mirror": self.data.augment.flip})
+        # Only hardening trains adapters in a blend. Blending others can cost several points.
+        policy = router.policy if router.policy != "auto" else "gated" if self.hardens_adapters else "subset"
+        return self.changed({"train.hardening.passes": self.passes, "router.policy": policy, "router.views": views})

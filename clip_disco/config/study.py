@@ -1,4 +1,4 @@
-"""The keys that `attack` and `inspect` share, and those of `inspect`. See docs/plans.md and docs/inspect.md."""
+"""The keys of the commands that measure a saved set. See docs/plans.md, docs/inspect.md and docs/defence.md."""
 
 from typing import Annotated, Any, Literal
 
@@ -21,6 +21,12 @@ class SetStudy(Settings):
 
     output_dir: Text | None = None
     seed: Seed = 0
+    data: HeldOutData = HeldOutData()
+    router: dict[str, Any] = Field(default={})
+    pretrained: Text | None = None
+
+
+class Tuning(Settings):
     data: HeldOutData = HeldOutData()
     router: dict[str, Any] = Field(default={})
     pretrained: Text | None = None

@@ -17,15 +17,23 @@ def augment(images: Tensor, noise: Tensor, settings: AugmentSettings) -> Tensor:
         return images
     height, width = images.shape[-2:]
     flip, right, down, turn, zoom = (2 * noise.to(images.device) - 1).unbind(1)
-    mirror = torch.where((flip < 0) & settings.flip, -1.0, 1.0)
-    angle, scale = turn * math.radians(settings.rotate), 1 + zoom * settings.zoom
-    cos, sin = angle.cos() / scale, angle.sin() / scale
+    shifts = _shift(right, settings.shift, width), _shift(down, settings.shift, height)
+    angle = turn * math.radians(settings.rotate)
+    return warped(images, (flip < 0) & settings.flip, *shifts, angle, 1 + zoom * settings.zoom, "border")
+
+
+def warped(
+    images: Tensor, is_mirrored: Tensor, right: Tensor, down: Tensor, angle: Tensor, scale: Tensor, padding: str
+) -> Tensor:
+    """Each image by its own [B] values. A shift of 2 is the whole side."""
+    height, width = images.shape[-2:]
+    mirror, cos, sin = torch.where(is_mirrored, -1.0, 1.0), angle.cos() / scale, angle.sin() / scale
     # The grid runs from -1 to 1 on both axes, so a rotation must allow for the image's aspect.
-    across = [cos * mirror, -sin * height / width, _shift(right, settings.shift, width)]
-    along = [sin * mirror * width / height, cos, _shift(down, settings.shift, height)]
+    across = [cos * mirror, -sin * height / width, right]
+    along = [sin * mirror * width / height, cos, down]
     transform = torch.stack(across + along, dim=1).view(-1, 2, 3)
     grid = F.affine_grid(transform, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False).clamp_(0, 1)
+    return F.grid_sample(images, grid, padding_mode=padding, align_corners=False).clamp_(0, 1)
 
 
 def _shift(noise: Tensor, share: float, length: int) -> Tensor:

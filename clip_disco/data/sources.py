@@ -77,15 +77,18 @@ def from_files(location: str, found: dict[str, dict[str, str]], origin: str) -> 
     index, splits = {name: label for label, name in enumerate(classes)}, {}
     for split, files in found.items():
         rows = sorted((index[name], composed(path), path) for path, name in files.items())
-        paths = [path for _, _, path in rows]
-        # Arrow holds only UTF-8, so the few files with other names go in whole.
-        odd = {path: Path(path).read_bytes() for path in filter(NOT_UTF8.search, paths)}
-        contents, names = list(map(odd.get, paths)), [printable(path) if path in odd else path for path in paths]
-        images = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], ["bytes", "path"])
-        info = datasets.DatasetInfo(features=Features({"image": Image(decode=False)}))
-        table = Dataset(pa.table({"image": images}), info, fingerprint=split)
+        table = table_of_files([path for _, _, path in rows], split)
         splits[split] = LabelledImages(table, np.arange(len(rows)), np.array([row[0] for row in rows]))
     return Source(location, classes, splits, origin)
+
+
+def table_of_files(paths: list[str], name: str) -> Dataset:
+    # Arrow holds only UTF-8, so the few files with other names go in whole.
+    odd = {path: Path(path).read_bytes() for path in filter(NOT_UTF8.search, paths)}
+    contents, names = list(map(odd.get, paths)), [printable(path) if path in odd else path for path in paths]
+    images = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], ["bytes", "path"])
+    info = datasets.DatasetInfo(features=Features({"image": Image(decode=False)}))
+    return Dataset(pa.table({"image": images}), info, fingerprint=name)
 
 
 def _digits() -> Dataset:

@@ -66,6 +66,12 @@ class Defence(nn.Module, ABC):
     def forward(self, images: Tensor) -> Tensor:
         """[B, C, H, W] pixels in [0, 1] -> [B, classes] logits or, if it gives no scores, [B] classes."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            # Outside the compiled graph, which must not hold the draws.
+            return torch.compiler.disable(super().__call__)(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
     @classmethod
     def title(cls) -> str:
         return vars(cls).get("name") or default_name(cls)
@@ -90,6 +96,10 @@ class Defence(nn.Module, ABC):
     def with_hook(self, images: Tensor, hook: Hook) -> Tensor:
         """One answer for each image, with `hook` applied to the features that enter each hidden stage."""
         raise DiscoError(f"defences: rf needs a network, and cannot reach inside {self.title()}")
+
+    def observed(self, images: Tensor, hook: Hook) -> Tensor:
+        """One fresh answer for each image, while `hook` watches the features that enter each hidden stage."""
+        return self.with_hook(images, hook)
 
     def variant(self, seed: int | None, precision: Precision = "fp32") -> Self:
         """The same defence with the draws of `seed`, or with its own where that is None."""

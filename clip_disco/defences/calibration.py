@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from clip_disco.calibration import Calibrated, accuracy_drop, calibrate, drawn_margins, draws_for
+from clip_disco.calibration import ANSWERS, Calibrated, accuracy_drop, calibrate, drawn_margins, draws_for
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence, NoiseSource
 from clip_disco.seeds import seeded
@@ -19,11 +19,12 @@ class Validation:
     over_batches: Callable[[Callable[[Tensor, Tensor], Tensor]], Tensor]
     seed: int
     precision: Precision = "fp32"
+    answers: int = ANSWERS
 
     def margins(self, defence: Defence) -> Tensor:
         """[draws, images], with the same draws at every call."""
         judge = defence.variant(self.seed, self.precision)
-        draws = draws_for(self.size) if judge.is_random else 1
+        draws = draws_for(self.size, self.answers) if judge.is_random else 1
         with seeded(self.seed):
             return self.over_batches(
                 lambda images, labels: drawn_margins(partial(judge.answers, images), labels, draws)

@@ -3,18 +3,17 @@
 from contextlib import suppress
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from clip_disco.answers import predicted
+from clip_disco.answers import predicted, repeated
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence, Materials, NoiseSource
+from clip_disco.defences.draws import Draws
 from clip_disco.errors import DiscoError
 from clip_disco.fingerprints import digest
+from clip_disco.models.base import Hook
 from clip_disco.seeds import derive_seed
-
-VALUES_PER_PASS = 2**22  # of the copies of a batch that are answered together
 
 
 class AddedNoise(NoiseSource):
@@ -25,7 +24,7 @@ class AddedNoise(NoiseSource):
         super().__init__(inner)
         self.noise, self.is_random = noise, inner.is_random or noise > 0
         self.has_bf16, self.scores_may_mislead, self.routing = inner.has_bf16, inner.scores_may_mislead, inner.routing
-        self._seeded: np.random.Generator | None = None
+        self._draws = Draws()
 
     @classmethod
     def build(cls, materials: Materials) -> Defence:
@@ -37,27 +36,17 @@ class AddedNoise(NoiseSource):
     def variant(self, seed: int | None, precision: Precision = "fp32") -> Self:
         other = super().variant(seed, precision)
         if seed is not None:
-            other._seeded = np.random.default_rng(derive_seed(seed, "noise"))
+            other._draws = Draws(derive_seed(seed, "noise"))
         return other
 
     def answers(self, images: Tensor, repeats: int) -> Tensor:
-        most = max(1, VALUES_PER_PASS // images.numel())
-        copies = (images.repeat(min(most, repeats - done), 1, 1, 1) for done in range(0, repeats, most))
-        return torch.cat([self(batch) for batch in copies]).unflatten(0, (repeats, len(images)))
+        return repeated(self, images, repeats)
 
     def identity(self, examples: Tensor) -> str:
         return digest(self.title(), self.noise, self.inner.identity(examples))
 
-    def _draw(self, like: Tensor, is_uniform: bool = False) -> Tensor:
-        # Unseeded, every draw starts from the operating system. torch's CPU generator would keep only 32 bits of that.
-        stream = self._seeded or np.random.default_rng()
-        if like.is_cpu:
-            return torch.from_numpy((stream.random if is_uniform else stream.standard_normal)(like.shape, np.float32))
-        generator = torch.Generator(like.device).manual_seed(int(stream.integers(2**63)))
-        return (torch.rand if is_uniform else torch.randn)(like.shape, generator=generator, device=like.device)
-
     def _add_gaussian(self, values: Tensor) -> Tensor:
-        return values.add(self._draw(values), alpha=self.noise)
+        return values.add(self._draws.normal(values.shape, values.device), alpha=self.noise)
 
 
 class InputNoise(AddedNoise):
@@ -67,6 +56,9 @@ class InputNoise(AddedNoise):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.inner.answers(self._add_gaussian(images).clamp_(0, 1), 1)[0]
+
+    def observed(self, images: Tensor, hook: Hook) -> Tensor:
+        return self.inner.observed(self._add_gaussian(images).clamp_(0, 1), hook)
 
 
 class NoisyDisco(InputNoise):
@@ -82,6 +74,9 @@ class FeatureNoise(AddedNoise):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.inner.with_hook(images, self._add_gaussian)
+
+    def observed(self, images: Tensor, hook: Hook) -> Tensor:
+        return self.inner.with_hook(images, lambda features: self._add_gaussian(hook(features)))
 
     def around(self, network: Defence, examples: Tensor) -> Defence:
         # In a network of another design the same level could drown the features, and weaken the attack.
@@ -105,7 +100,7 @@ class CubeNoise(AddedNoise):
     """One of RBC's voters. `noise` is the radius of the cube around the image."""
 
     def forward(self, images: Tensor) -> Tensor:
-        offsets = self._draw(images, is_uniform=True).sub_(0.5)
+        offsets = self._draws.uniform(images.shape, images.device).sub_(0.5)
         return self.inner.answers(images.add(offsets, alpha=2 * self.noise).clamp_(0, 1), 1)[0]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from clip_disco import store
-from clip_disco.config.recipe import SourceSettings
+from clip_disco.config.recipe import USUAL_PASSES, SourceSettings
 from clip_disco.config.study import HeldOutData
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.data.sources import open_source
@@ -48,17 +48,19 @@ def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) 
     manifest = store.read_manifest(set_dir)
     recipe, steps = manifest.recipe, store.trained_steps(set_dir)
     if not (epochs := plan.surrogate.epochs):
-        as_long = steps * recipe.train.batch_size / len(images) if steps else torch.inf
-        epochs = min(max(as_long, recipe.train.epochs), MOST_REPEATS * recipe.train.epochs)
+        as_long, own = steps * recipe.train.batch_size / len(images) if steps else torch.inf, recipe.train.epochs or 1
+        epochs = min(max(as_long, own), MOST_REPEATS * own)
     changes = {
         "seed": derive_seed(recipe.seed, "attacker's copy", plan.seed),
         "overwrite": False,
         "model": store.with_pretrained(recipe.model, plan.pretrained),
-        "data": recipe.data.model_copy(update={"train_images": None, "validation_images": 0, "test_images": 0}),
-        "train": recipe.train.model_copy(update={"epochs": epochs, "log_with": []}),
-        "router": recipe.router.model_copy(update={"spread": recipe.router.spread or 0.0}),
+        "data": recipe.data.changed(
+            {"train_images": None, "validation_images": 0, "test_images": 0, "unlabelled": None}
+        ),
+        "train": recipe.train.changed({"epochs": epochs, "log_with": []}),
+        "train.hardening.passes": USUAL_PASSES if _met_transfers(manifest) else recipe.passes,
     }
-    recipe = recipe.model_copy(update=changes)
+    recipe = recipe.changed(changes)
     folder = (
         folder
         / COPIES_FOLDER
@@ -76,6 +78,18 @@ def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) 
             splits = Splits(images, images.first(0), images.first(0))
             train_set(recipe.model_copy(update={"output_dir": str(folder)}), manifest.classes, splits)
     return folder
+
+
+def copy_note(set_dir: Path, images: LabelledImages, plan: Plan) -> str:
+    origin = plan.surrogate.source or "the validation images"
+    note = f"The attacker's copy of {set_dir.name} was trained with the set's recipe on {len(images)} images: {origin}."
+    if _met_transfers(store.read_manifest(set_dir)):
+        note += " It is hardened in today's way, and not with train.transfer, so the figure may be too high."
+    return note
+
+
+def _met_transfers(manifest: store.Manifest) -> bool:
+    return bool(manifest.retired.get("transfer", {}).get("share"))
 
 
 @contextmanager

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
+from pathlib import Path
 
+from clip_disco.attacks.base import SurrogateKind
 from clip_disco.attacks.settings import AttackSettings
 from clip_disco.config.recipe import Precision
 from clip_disco.defences.base import Defence
 from clip_disco.defences.disco import Disco
-from clip_disco.evaluation.attackers_copy import attackers_images, train_copy
+from clip_disco.evaluation.attackers_copy import attackers_images, copy_note, train_copy
 from clip_disco.evaluation.cache import Cache
 from clip_disco.evaluation.jobs import Job, skip_reason
 from clip_disco.evaluation.plan import Plan
@@ -26,6 +28,7 @@ class Planner:
         self._study, self._plan, self._cache = study, plan, saved
         self.notes: list[str] = []
         self.identity, self._imitation = cache(self._identity), cache(self._imitate)
+        self._copy = cache(self._train_copy)
 
     def jobs(self, defences: Mapping[str, Defence]) -> list[Job]:
         plan, study, jobs = self._plan, self._study, []
@@ -36,6 +39,10 @@ class Planner:
             if not plan.attacks:  # one n/a row is enough to show that the suite measured no transfer
                 transfers = any(job.imitation and job.settings.surrogate != "victim" for job in own)
                 shown = [job for job in own if job.settings.attack.surrogate == "given"][: not transfers]
+                if isinstance(
+                    defence.network, Disco
+                ):  # the strongest transfer attack on a set is never left out silently
+                    shown += [job for job in own if job.settings.attack.surrogate == "copy"]
                 own = [job for job in own if not job.skip_reason or job in shown]
             if is_coarse:
                 sees = any(job.settings.attack.sees == "labels" for job in own)
@@ -61,22 +68,21 @@ class Planner:
         job = Job(row, defence, settings, imitation, skip_reason(settings, defence, bool(imitation), is_targeted))
         return job if job.skip_reason else replace(job, precision=self._precision(job), marks=self._marks(settings))
 
-    def _imitate(self, defence: Defence, kind: str) -> Imitation | None:
-        examples = self._study.examples[0]
-        if kind == "victim":
-            return imitate(defence, None, examples)
-        is_of_set = isinstance(defence.network, Disco)
-        network = self._study.surrogate if kind == "given" else self._copy if is_of_set else None
-        return None if network is None else imitate(defence, network, examples, is_copy=kind == "copy")
+    def _imitate(self, defence: Defence, kind: SurrogateKind) -> Imitation | None:
+        own = defence.network
+        if kind == "copy":
+            network = self._copy(own.folder) if isinstance(own, Disco) and own.folder else None
+        else:
+            network = self._study.surrogate
+        return imitate(defence, kind, network, self._study.examples[0])
 
-    @cached_property
-    def _copy(self) -> Defence | None:
-        disco, plan = self._study.disco, self._plan
-        if not (disco and disco.folder) or not (images := attackers_images(disco.folder, plan)):
+    def _train_copy(self, set_dir: Path) -> Defence | None:
+        """Each set has its own, as another recipe's would transfer less."""
+        plan = self._plan
+        if not (images := attackers_images(set_dir, plan)):
             return None
-        origin = plan.surrogate.source or "the validation images"
-        self.notes.append(f"The attacker's copy was trained with the set's recipe on {len(images)} images: {origin}.")
-        folder = train_copy(disco.folder, images, plan, self._cache.folder)
+        self.notes.append(copy_note(set_dir, images, plan))
+        folder = train_copy(set_dir, images, plan, self._cache.folder)
         self._cache.processes.wait_for_everyone()
         return load(folder, device=self._study.device, pretrained=plan.pretrained)
 

@@ -1,4 +1,4 @@
-"""`clip_disco.protect`: put any classifier behind as much noise as its validation accuracy allows."""
+"""`clip_disco.protect`: put any classifier behind the views and the noise that its validation accuracy allows."""
 
 import logging
 from pathlib import Path
@@ -8,15 +8,18 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
+from clip_disco.calibration import FEWEST_IMAGES, accuracy_drop, calibrate
 from clip_disco.config.reading import Seed, validate
+from clip_disco.config.recipe import ViewSettings
 from clip_disco.config.study import HeldOutData
 from clip_disco.data.batches import Batches
 from clip_disco.data.images import Preprocess
 from clip_disco.defences.external import ExternalModel, ExternalSettings, preprocess_for
 from clip_disco.defences.named import open_model, runs_code
-from clip_disco.defences.noise import FeatureNoise, InputNoise
-from clip_disco.defences.protected import Protected, Protection, pattern_answer
+from clip_disco.defences.noise import AddedNoise
+from clip_disco.defences.protected import NOISES, Protected, Protection, pattern_answer
 from clip_disco.defences.stages import find_stages
+from clip_disco.defences.views import Viewed, Views
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.held_out import outside_images
 from clip_disco.evaluation.images import ArrayBatches, Images, as_validation, labels_of
@@ -24,13 +27,14 @@ from clip_disco.hardware import default_device, full_fp32
 
 log = logging.getLogger(__name__)
 
-FEWEST_IMAGES = 100  # below which the measured cost says little about the true one
+VIEWS_SHARE = 0.75  # the most that views may spend of the allowed accuracy. Noise gets the rest
 
 
 class _Options(ExternalSettings):
     noise: Literal["auto", "rnd", "rf"] = "auto"
     drop: Annotated[float, Field(gt=0, lt=1)] = 0.01
     strength: NonNegativeFloat | None = None
+    views: ViewSettings | None = ViewSettings()
     classes: list[str] | None = None
     images: PositiveInt = 2000
     seed: Seed = 0
@@ -38,13 +42,15 @@ class _Options(ExternalSettings):
 
 @torch.no_grad()
 def protect(model: Any, data: Any, *, device: str | torch.device | None = None, **options: Any) -> Protected:
-    """Wrap a callable, or a timm or transformers name, in calibrated noise. See docs/protect.md.
+    """Wrap a callable, or a timm or transformers name, in calibrated views and noise. See docs/protect.md.
 
     `data` is a source of labelled images, a dictionary of a plan's `data` keys, or arrays of images and labels.
     """
     settings = validate(_Options, options)
     if settings.output == "labels":
         raise DiscoError("protect needs a model that gives scores")
+    if settings.views and settings.views.noise:
+        raise DiscoError("views.noise: protect adds its own noise, which noise= and strength= choose")
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = torch.device(device or (default_device() if isinstance(model, str) else getattr(weight, "device", "cpu")))
     opened = open_model(model, device)
@@ -58,16 +64,11 @@ def protect(model: Any, data: Any, *, device: str | torch.device | None = None, 
     classes = classes or [str(label) for label in range(network.class_count or 0)]
     if network.class_count != len(classes) or labels_of(images).max() >= len(classes):
         raise DiscoError(f"The model gives {network.class_count} scores, which do not fit the classes. Pass classes=.")
-    noisy = (FeatureNoise if _noise(settings.noise, opened) == "rf" else InputNoise)(network)
-    if (strength := settings.strength) is None:
-        if len(images) < FEWEST_IMAGES:
-            raise DiscoError(
-                f"{len(images)} validation images cannot tell what noise costs. Give {FEWEST_IMAGES}, or a strength=."
-            )
+    noisy = NOISES[_noise(settings.noise, opened)](network)
+    views, strength = settings.views if "views" in settings.model_fields_set else None, settings.strength
+    if strength is None:
         with full_fp32(device):
-            found = as_validation(images, settings.seed).strongest(noisy, network, settings.drop)
-        log.info("Noise of %.3g costs %.2f points on %d validation images", found.level, 100 * found.drop, len(images))
-        strength = found.level
+            views, strength = _calibrated(noisy, images, settings)
 
     name = None if not isinstance(model, str | Path) or runs_code(str(model)) else str(model)
     record = Protection(
@@ -76,11 +77,32 @@ def protect(model: Any, data: Any, *, device: str | torch.device | None = None, 
         pattern_answer=pattern_answer(network, preprocess, device),
         noise=noisy.title(),  # type: ignore[arg-type]
         strength=strength,
+        views=views,
         classes=classes,
         preprocess=preprocess,
         data=source,
     )
-    return Protected(noisy.with_strength(strength), record, device)
+    return Protected(network, record, device)
+
+
+def _calibrated(noisy: AddedNoise, images: Images, settings: _Options) -> tuple[ViewSettings | None, float]:
+    """The views first, as they give more randomness for their cost, and then the noise's level."""
+    if len(images) < FEWEST_IMAGES:
+        raise DiscoError(
+            f"{len(images)} validation images cannot tell what noise costs. Give {FEWEST_IMAGES}, or a strength=."
+        )
+    validation, network, views = as_validation(images, settings.seed), noisy.inner, Views.of(settings.views)
+    if views:
+        views = views.scaled(validation.strongest(Viewed(network, views), network, VIEWS_SHARE * settings.drop).level)
+    clean = validation.margins(network)
+
+    def drop_at(level: float) -> float:
+        return accuracy_drop(clean, validation.margins(Viewed(noisy.with_strength(level), views)))
+
+    found = calibrate(drop_at, settings.drop, *noisy.strengths)
+    message = "Shifts of up to %.1f%% and noise of %.3g cost %.2f points on %d validation images"
+    log.info(message, 100 * views.shift, found.level, 100 * found.drop, len(images))
+    return views.settings(), found.level
 
 
 def _output(network: ExternalModel) -> Any:

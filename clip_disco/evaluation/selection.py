@@ -8,7 +8,6 @@ from torch import Tensor
 
 from clip_disco.defences.base import Defence
 from clip_disco.defences.disco import Disco
-from clip_disco.defences.routing import SubsetRouter
 from clip_disco.errors import DiscoError
 from clip_disco.models.base import Particles
 from clip_disco.terminal import progress_bar
@@ -64,7 +63,7 @@ def select_reliable(
 
 
 def _scored_from_logits(judge: Defence) -> bool:
-    return isinstance(judge, Disco) and isinstance(judge.router, SubsetRouter)
+    return isinstance(judge, Disco) and judge.needs_no_passes
 
 
 def _clean_scores(judges: Mapping[str, Defence], images: Tensor, labels: Tensor, draws: int) -> dict[str, Tensor]:

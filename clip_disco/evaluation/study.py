@@ -99,6 +99,7 @@ def open_study(request: Request, plan: Plan, device: torch.device) -> Study:
         sets.append(undefended.folder)
         if (count := undefended.particles.count) != 1:
             raise DiscoError(f"baseline: {plan.baseline} has {count} particles; train it with model.particles=1")
+        undefended = undefended.first_particle()
 
     surrogate: Defence | None = None
     if request.surrogate is not None and plan.surrogate.set:

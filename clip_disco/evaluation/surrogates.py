@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from clip_disco.attacks.base import SurrogateKind
 from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.oracle import Surrogate
 from clip_disco.defences.base import Defence
@@ -36,17 +37,19 @@ def _answer(defence: Defence) -> Callable[[Tensor], Tensor]:
     return lambda images: defence.answers(images, 1)[0]
 
 
-def imitate(defence: Defence, network: Defence | None, examples: Tensor, is_copy: bool = False) -> Imitation | None:
-    """With the attacker's `network`, or else with the victim's own, if that has gradients."""
+def imitate(defence: Defence, kind: SurrogateKind, network: Defence | None, examples: Tensor) -> Imitation | None:
+    """With the attacker's `network`, or with the victim's own. None where he has none, or it has no gradients."""
     own = defence.network
+    if kind == "victim":
+        network = own if _has_gradient(own, examples) else None
     if network is None:
-        if not _has_gradient(own, examples):
-            return None
-        network = own
-    elif isinstance(network, Disco) and isinstance(own, Disco) and network.particles.count >= own.router.particles:
+        return None
+    if network is not own and isinstance(network, Disco) and isinstance(own, Disco):
         # The mean of a subset router's answers is the ensemble's, but gates must be drawn to be averaged.
         can_gate = isinstance(own.router, GatedRouter) and network.particles.public_model("fp32")
-        network = Disco(network.particles, own.router) if is_copy or can_gate else network
+        if network.particles.count >= own.router.particles and (kind == "copy" or can_gate):
+            strength = own.particles.strength if kind == "copy" else network.particles.strength
+            network = Disco(network.particles.scaled(strength), own.router)
     defended = defence.around(network, examples)
     if defended is not network and not _has_gradient(defended, examples):
         log.warning("No gradient passes through %s, so transfer attacks leave it out of the surrogate", defence.title())

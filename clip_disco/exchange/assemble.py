@@ -30,8 +30,8 @@ def assemble_set(out: Path, given: Sequence[Path], settings: Assembly) -> None:
     manifest, head, seen = _description(folders, settings.like)
     recipe, count = manifest.recipe, len(folders)
     router = recipe.router.model_copy(update={"size": min(recipe.router.size, count)})
-    if router.spread and count != recipe.model.particles:
-        log.warning("router.spread was calibrated for other adapters. Check the accuracy with `clip-disco inspect`.")
+    if router.policy == "gated" and count != recipe.model.particles:
+        log.warning("The router was set up for other adapters. Check the accuracy with `clip-disco inspect`.")
     recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"particles": count}), "router": router})
     with new_folder(out) as staging:
         particles = store.empty_adapters(manifest.model_copy(update={"recipe": recipe}), head, settings.pretrained)
@@ -74,6 +74,8 @@ def _description(folders: list[Path], like: str | None) -> tuple[store.Manifest,
     if like:
         manifest = store.read_manifest(folder := store.locate(like))
         state = store.read_weights(folder, manifest)
+        if found and store.has_shared(state):  # its exported adapters have a higher rank than its recipe says
+            manifest = manifest.changed({"recipe.model.lora": getattr(found[0][1].recipe.model, "lora")})  # noqa: B009
         found.insert(0, (folder, manifest, {name: t.float() for name, t in state.items() if name.startswith("head.")}))
     if not found:
         raise DiscoError(f"No folder has a {DESCRIPTION}. Name a set with the same backbone and classes: like=SET_DIR")

@@ -13,6 +13,7 @@ from torch import Tensor
 from clip_disco import store
 from clip_disco.config.recipe import AdapterModel, Recipe
 from clip_disco.config.use import Exchange
+from clip_disco.defences.disco import Disco
 from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder
@@ -23,12 +24,16 @@ from clip_disco.models.backbone import LOCAL
 def export_set(location: str, out: Path, settings: Exchange) -> None:
     folder = store.locate(location)
     manifest = store.read_manifest(folder)
-    if not isinstance(model := manifest.recipe.model, AdapterModel):
+    if not isinstance(manifest.recipe.model, AdapterModel):
         raise DiscoError(f"{location} is a set of CNNs, and has no adapters. Its {store.WEIGHTS} holds each network.")
     with new_folder(out) as staging:
         particles = store.load_particles(folder, manifest, settings.pretrained)
         assert isinstance(particles, AdapterParticles)
-        description, groups = _without_paths(manifest).model_dump_json(indent=1), by_subfolder(sites(particles))
+        manifest = _without_paths(manifest)
+        alone = _standalone(manifest, particles)
+        description, groups = store.manifest_text(alone), by_subfolder(sites(particles))
+        model = alone.recipe.model
+        assert isinstance(model, AdapterModel)
         for index in range(particles.count):
             own = staging / f"particle_{index}"
             for name, places in groups.items():
@@ -39,10 +44,25 @@ def export_set(location: str, out: Path, settings: Exchange) -> None:
                 )
             (own / HEAD).write_bytes(safetensors.torch.save(particles.head.state_dict()))
             (own / DESCRIPTION).write_text(description, encoding="utf-8")
-        (staging / store.MANIFEST).write_text(description, encoding="utf-8")
+        (staging / store.MANIFEST).write_text(store.manifest_text(manifest), encoding="utf-8")
         (staging / store.WEIGHTS).write_bytes(store.weights_bytes(folder, manifest))
-        (staging / "README.md").write_text(_model_card(manifest, folder, list(groups)), encoding="utf-8")
+        (staging / "README.md").write_text(_model_card(alone, folder, list(groups)), encoding="utf-8")
     print(f"Wrote {particles.count} PEFT adapters and a model card to {out}")
+
+
+def _standalone(manifest: store.Manifest, particles: AdapterParticles) -> store.Manifest:
+    """Fold a hardened set's shared adapter and its strength into each particle, and describe the result."""
+    if not particles.has_shared:
+        return manifest
+    served = Disco.of(particles, manifest.recipe.router)
+    for block, layers in particles.adapters.items():
+        for name, lora in layers.items():
+            lora.absorb(particles.shared[block][name], served.strength)
+    model = manifest.recipe.model
+    assert isinstance(model, AdapterModel)
+    changes: dict[str, Any] = {"model.lora.rank": 2 * model.lora.rank, "model.lora.alpha": 2 * model.lora.alpha}
+    changes |= {"router.views": served.views.settings(), "router.strength": 1.0}
+    return manifest.changed({"recipe": manifest.recipe.changed(changes)})
 
 
 def _without_paths(manifest: store.Manifest) -> store.Manifest:
@@ -55,7 +75,9 @@ def _without_paths(manifest: store.Manifest) -> store.Manifest:
         return f"~/{Path(path).relative_to(Path.home())}" if Path(path).is_relative_to(Path.home()) else path
 
     recipe = manifest.recipe
-    data = recipe.data.model_copy(update={key: name_alone(getattr(recipe.data, key)) for key in ("source", "labels")})
+    data = recipe.data.model_copy(
+        update={key: name_alone(getattr(recipe.data, key)) for key in ("source", "labels", "unlabelled")}
+    )
     # A local backbone keeps its place, or the export would not load here.
     model = _with_backbone_paths(recipe, from_home)
     changes = {"output_dir": ".", "init_from": name_alone(recipe.init_from), "data": data, "model": model}
@@ -101,10 +123,11 @@ def _peft_tensors(places: list[Site], particle: int) -> dict[str, Tensor]:
 def _model_card(manifest: store.Manifest, folder: Path, parts: list[str]) -> str:
     metrics = folder / store.METRICS
     lines = metrics.read_text().splitlines() if metrics.is_file() else []
-    # The log of a later, unfinished run has no test line.
-    test = next(
-        (json.loads(line) for line in lines if line.startswith('{"event": "test"') and line.endswith("}")), None
-    )
+    # The log of a later, unfinished run has no test line, and one from before `tune` is out of date.
+    latest = [
+        line for line in lines if line.startswith(('{"event": "test"', '{"event": "tuned"')) and line.endswith("}")
+    ]
+    test = json.loads(latest[-1]) if latest and latest[-1].startswith('{"event": "test"') else None
     templates = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, keep_trailing_newline=True
     )

@@ -1,5 +1,7 @@
 """Particles that are LoRA adapters on one frozen OpenCLIP image tower."""
 
+import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -21,10 +23,17 @@ ROWS_PER_PASS = {"cpu": 64, "accelerator": 512}
 
 
 class AdapterParticles(Particles):
+    """A hardened set has one more adapter, `shared`, which learns the task and acts on every route.
+
+    Its particles learn only to resist attacks, and are scaled by `strength`. At 0 the set is unhardened.
+    """
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, model: AdapterModel, classes: list[str], head: Head) -> None:
+    def __init__(
+        self, backbone: Backbone, model: AdapterModel, classes: list[str], head: Head, has_shared: bool = False
+    ) -> None:
         super().__init__(model.particles, classes, backbone.preprocess)
         self.identity = backbone.identity
         self.tower = backbone.tower
@@ -33,11 +42,23 @@ class AdapterParticles(Particles):
         self.register_buffer("std", torch.tensor(self.identity.std)[:, None, None])
         lora, depth = model.lora, len(self.tower.blocks)
         layers = {name: widths for target in lora.targets for name, widths in self.tower.layers(target).items()}
-        self.adapters: Any = nn.ModuleDict()
-        for block in range(depth - (lora.last_blocks or depth), depth):
-            self.adapters[str(block)] = nn.ModuleDict(
-                {name: StackedLora(self.count, lora.rank, lora.alpha, *widths) for name, widths in layers.items()}
+        blocks = [str(block) for block in range(depth - (lora.last_blocks or depth), depth)]
+
+        def stacked(count: int) -> nn.ModuleDict:
+            return nn.ModuleDict(
+                {name: StackedLora(count, lora.rank, lora.alpha, *size) for name, size in layers.items()}
             )
+
+        self.adapters: Any = nn.ModuleDict({block: stacked(self.count) for block in blocks})
+        self.shared: Any = nn.ModuleDict({block: stacked(1) for block in blocks if has_shared})
+        self.has_shared = has_shared
+
+    def scaled(self, strength: float) -> Self:
+        if not self.has_shared or strength == self.strength:
+            return self
+        other = copy.copy(self)
+        other.strength, other._prepared = strength, type(self._prepared)()
+        return other
 
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:
@@ -62,28 +83,44 @@ class AdapterParticles(Particles):
         return self.gated_logits(images, fixed_gates(F.one_hot(members, self.count)), hooks)
 
     def gated_logits(self, images: Tensor, gates: Gates, hooks: Hooks = NO_HOOKS) -> Tensor:
+        return self.head(self.embeddings(images, gates, hooks))
+
+    def embeddings(self, images: Tensor, gates: Gates, hooks: Hooks = NO_HOOKS) -> Tensor:
+        """[N, B, width], in one pass."""
         dtype = running_dtype(images.device)
 
         def pairs() -> dict[int, dict[str, LoraPair]]:
             return {
-                int(block): {name: lora.pair(dtype, self.tower.gain(name)) for name, lora in layers.items()}
+                int(block): {name: self._pair(block, name, dtype) for name in layers}
                 for block, layers in self.adapters.items()
             }
 
-        return self._logits(
+        return self._embed(
             images, Route(self.once(dtype, pairs) if self.weights_are_fixed() else pairs(), gates, hooks)
         )
+
+    def _pair(self, block: str, layer: str, dtype: torch.dtype) -> LoraPair:
+        own, gain = self.adapters[block][layer], self.tower.gain(layer)
+        if not self.has_shared:
+            return own.pair(dtype, gain)
+        if not self.strength:
+            shared = self.shared[block][layer].pair(dtype, gain)
+            return replace(shared, ungated=shared.rank)
+        # If hardening trained it too, strength 0 would be less accurate, and would understate what hardening costs.
+        with torch.no_grad():
+            shared = self.shared[block][layer].pair(dtype, gain)
+        return own.pair(dtype, gain * self.strength).after(replace(shared, down=shared.down.detach()))
 
     def public_model(self, precision: Precision, hooks: Hooks = NO_HOOKS) -> Model:
         """The backbone without adapters. The head is the zero-shot one, or a trained one given away."""
 
         def logits(images: Tensor) -> Tensor:
-            return self._logits(images, Route({}, fixed_gates(images.new_zeros(1, len(images), 0)), hooks))
+            return self.head(self._embed(images, Route({}, fixed_gates(images.new_zeros(1, len(images), 0)), hooks)))
 
         return lambda images: self.in_passes(logits, images, 1, precision)[0]
 
-    def _logits(self, images: Tensor, route: Route) -> Tensor:
-        return self.head(self.tower((images - self.mean).div_(self.std), route))
+    def _embed(self, images: Tensor, route: Route) -> Tensor:
+        return self.tower((images - self.mean).div_(self.std), route)
 
     def images_per_pass(self, members: int) -> int:
         return max(1, ROWS_PER_PASS["cpu" if self.device.type == "cpu" else "accelerator"] // members)
@@ -96,4 +133,8 @@ class AdapterParticles(Particles):
         return [[weight] for weight in self.adapters.parameters()]
 
     def own_state(self) -> dict[str, Tensor]:
-        return self.adapters.state_dict(prefix="adapters.") | self.head.state_dict(prefix="head.")
+        return (
+            self.adapters.state_dict(prefix="adapters.")
+            | self.head.state_dict(prefix="head.")
+            | self.shared.state_dict(prefix="shared.")
+        )

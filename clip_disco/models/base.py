@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -36,6 +37,10 @@ class Particles(Prepares, ABC):
     In eval mode, passes that need no gradient of the weights use copies of them in a faster form.
     """
 
+    has_shared = False  # whether the task is learnt apart from the hardening, which `scaled` can then turn down
+    strength = 1.0
+    folder: Path | None = None  # of the set that they were loaded from
+
     def __init__(self, count: int, classes: list[str], preprocess: Preprocess) -> None:
         super().__init__()
         self.count, self.classes, self.preprocess = count, classes, preprocess
@@ -48,6 +53,10 @@ class Particles(Prepares, ABC):
         if mode != self.training:
             self.forget()
         return super().train(mode)
+
+    def scaled(self, strength: float) -> Self:
+        """With the same weights, and so much of their hardening."""
+        return self
 
     def forward(self, images: Tensor, members: Tensor, precision: Precision = "fp32") -> Tensor:
         """[N, B, classes] fp32 logits: entry (n, b) is the answer of particle `members[n, b]` to image b."""
@@ -88,7 +97,7 @@ class Particles(Prepares, ABC):
             return None
         return self.once(("graphs", running_dtype(images.device)), lambda: CudaGraphs(images.device))
 
-    def gated_logits(self, images: Tensor, gates: Gates) -> Tensor:
+    def gated_logits(self, images: Tensor, gates: Gates, hooks: Hooks = NO_HOOKS) -> Tensor:
         """One pass of [N, B, classes] logits, with the particles mixed inside the network."""
         raise TypeError("Separate networks cannot be mixed in one pass")
 
@@ -122,7 +131,7 @@ class Particles(Prepares, ABC):
 
     def fingerprint(self) -> str:
         """Changes with the weights and the backbone."""
-        return digest(getattr(self, "identity", None), *self.own_state().values())
+        return digest(getattr(self, "identity", None), self.strength, *self.own_state().values())
 
     @torch.no_grad()
     def load_own_state(self, state: dict[str, Tensor]) -> None:

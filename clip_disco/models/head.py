@@ -29,8 +29,9 @@ class Head(nn.Module):
         self.weight = nn.Parameter(weight, requires_grad=trainable)
         self.register_buffer("scale", torch.tensor(scale))
 
-    def forward(self, embeddings: Tensor) -> Tensor:
-        return self.scale * fp32_linear(F.normalize(embeddings.float(), dim=-1), self.weight, None)
+    def forward(self, embeddings: Tensor, learns: bool = True) -> Tensor:
+        weight = self.weight if learns else self.weight.detach()
+        return self.scale * fp32_linear(F.normalize(embeddings.float(), dim=-1), weight, None)
 
 
 @torch.no_grad()

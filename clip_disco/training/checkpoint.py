@@ -12,12 +12,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from clip_disco.config.recipe import DataSettings, Recipe
+from clip_disco.config.earlier import AS_EARLIER
+from clip_disco.config.recipe import RETIRED, DataSettings, Recipe
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
 from clip_disco.models.base import Particles
 
 CHECKPOINT = "checkpoint.safetensors"
+IDLE = tuple(f"train.{section}." for section in RETIRED)  # keys that did nothing without train.routed.weight
 AFRESH = "overwrite=true starts afresh"
 
 
@@ -39,13 +41,23 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
         return flat
 
     free = {"threads", "accumulation", "checkpoint_seconds", "log_with"}
-    left_out: Any = {"output_dir": True, "overwrite": True, "data": {"source", "workers"}, "train": free}
+    left_out: Any = {"output_dir": True, "overwrite": True, "data": {"source", "unlabelled", "workers"}, "train": free}
     return flattened(recipe.model_dump(mode="json", exclude=left_out), "")
+
+
+def has_hardening_keys(run: dict[str, Any]) -> bool:
+    """Runs of formats 1 to 3 have none."""
+    return "train.hardening.passes" in run
 
 
 def differences(saved: dict[str, Any], wanted: dict[str, Any]) -> str:
     # An earlier release's run lacks the newer keys, and had OpenAI's preprocessing for any file of weights.
     defaults = {f"data.{key}": DataSettings.model_fields[key].default for key in ("validation_share", "test_share")}
+    if not has_hardening_keys(saved):
+        saved = {
+            key: value for key, value in saved.items() if not key.startswith(IDLE) or saved.get("train.routed.weight")
+        }
+        saved = {key: value for key, value in wanted.items() if key.startswith("train.hardening.")} | AS_EARLIER | saved
     saved, wanted = (
         defaults | run | {"model.preprocess_as": run.get("model.preprocess_as") or "openai"} for run in (saved, wanted)
     )

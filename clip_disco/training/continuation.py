@@ -42,7 +42,9 @@ class Parent:
                 f"init_from: {folder} has no record of its images, so they could be taken for test images. "
                 f"Put its data back at {manifest.recipe.data.source}, or a link to it."
             )
-        return cls(manifest, store.read_weights(folder, manifest), seen)
+        if store.has_shared(state := store.read_weights(folder, manifest)) and not recipe.hardens_adapters:
+            raise DiscoError(f"init_from: {folder} is hardened, so the recipe must harden too")
+        return cls(manifest, state, seen)
 
     def extended(self, classes: list[str]) -> list[str]:
         """New classes come last, so that each logit keeps its meaning."""
@@ -67,6 +69,10 @@ class Parent:
             raise DiscoError(
                 "init_from: its images were prepared in another way. Set its data.bits and model.preprocess_as."
             )
+        if particles.has_shared and not store.has_shared(state):
+            # What the set knows of the task must not be scaled down with the hardening.
+            learnt = [name for name in state if name.startswith("adapters.")]
+            state |= {name.replace("adapters", "shared", 1): state.pop(name)[:1] for name in learnt}
         for name, tensor in particles.own_state().items():
             if name in state:
                 (tensor[: len(state[name])] if tensor.ndim else tensor).copy_(state[name])

@@ -13,19 +13,28 @@ from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs, gather_object
 
 from clip_disco import store
+from clip_disco.config.earlier import as_earlier
 from clip_disco.config.recipe import Recipe
 from clip_disco.data.seen import SeenImages
 from clip_disco.data.sources import open_source
 from clip_disco.data.splits import Splits, divide, limited, without_repeats
 from clip_disco.data.summary import check_trainable, print_splits
+from clip_disco.data.unlabelled import with_unlabelled
 from clip_disco.errors import DiscoError
 from clip_disco.files import sole_writer
 from clip_disco.hardware import LONGEST_WAIT, join_processes
-from clip_disco.training.checkpoint import Checkpoint, decisive_settings, differences, unfinished_settings
+from clip_disco.training.checkpoint import (
+    Checkpoint,
+    decisive_settings,
+    differences,
+    has_hardening_keys,
+    unfinished_settings,
+)
 from clip_disco.training.continuation import Parent, with_absolute_parent
 from clip_disco.training.earlier_sets import divide_by_order, find_own
 from clip_disco.training.metrics import check_trackers
 from clip_disco.training.run import train_and_save
+from clip_disco.training.schedule import usual_epochs
 from clip_disco.training.start import checked, with_head
 
 log = logging.getLogger(__name__)
@@ -44,7 +53,7 @@ def finetune(recipe: Recipe) -> Path:
         source, is_old = (
             find_own(recipe.data, old_digest, allow_added=False) if old_digest else (open_source(recipe.data), False)
         )
-    recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"source": source.location})})
+    recipe = recipe.changed({"data.source": source.location})
     if is_old:
         classes, splits = source.classes, divide_by_order(source)
     else:
@@ -76,7 +85,9 @@ def train_set(
     A run that was cut off resumes, and one that has finished is left alone.
     """
     folder, accelerator = Path(recipe.output_dir).expanduser(), _accelerator(recipe)
-    trainable = _earlier_run(recipe).get("model.head.trainable")
+    earlier = _earlier_run(recipe)
+    recipe = (as_earlier(recipe) if earlier and not has_hardening_keys(earlier) else recipe).settled()
+    trainable = earlier.get("model.head.trainable")
     if trainable is None and parent and decisive_settings(parent.manifest.recipe).get("model.head.trainable"):
         trainable = True
     recipe = with_head(recipe if parent else recipe.model_copy(update={"init_from": None}), classes, trainable)
@@ -84,12 +95,18 @@ def train_set(
     if not old_digest:
         inherited = parent.seen if parent else None
         whole = without_repeats(whole, inherited)
-        seen = SeenImages.of(vars(whole), inherited, pinned=bool(inherited and inherited.pinned))
     splits = limited(whole, recipe.data)
-    digest = old_digest or _digest(classes, splits)
     if accelerator.is_main_process:
         print_splits(classes, splits, [origin], MOST_LISTED_CLASSES)
     _warn_of_gaps(classes, splits, whole)
+    if recipe.data.unlabelled:
+        train = with_unlabelled(splits.train, recipe.data.unlabelled, list(vars(whole).values()))
+        log.info("%d unlabelled images help to harden the set", len(train) - len(splits.train))
+        splits, whole = replace(splits, train=train), replace(whole, train=train)
+    if not old_digest:
+        seen = SeenImages.of(vars(whole), inherited, pinned=bool(inherited and inherited.pinned))
+    digest = old_digest or _digest(classes, splits)
+    recipe = recipe.changed({"train.epochs": recipe.train.epochs or usual_epochs(recipe, len(splits.train))})
 
     with sole_writer(folder) if accelerator.is_main_process else nullcontext():
         checkpoint = Checkpoint(folder, recipe, digest, accelerator.is_main_process, by_order=bool(old_digest))
@@ -124,11 +141,14 @@ def _earlier_run(recipe: Recipe) -> dict[str, Any]:
     folder = Path(recipe.output_dir).expanduser()
     if (unfinished := unfinished_settings(folder)) or recipe.overwrite or not (folder / store.MANIFEST).exists():
         # With `overwrite`, only a run on the very same settings is resumed.
-        wanted = decisive_settings(recipe) | {key: unfinished.get(key) for key in ("data", "model.head.trainable")}
+        open_keys = ["data", "model.head.trainable", *["train.epochs"] * (recipe.train.epochs is None)]
+        wanted = decisive_settings(recipe.settled()) | {key: unfinished.get(key) for key in open_keys}
         return {} if recipe.overwrite and differences(unfinished, wanted) else unfinished
     manifest = store.read_manifest(folder)
     saved = decisive_settings(manifest.recipe) | {"data": manifest.data_digest}
-    return {key: value for key, value in saved.items() if manifest.seen or key != "data.test_share"}
+    # The keys that its own release did not have.
+    newer = ["data.test_share"] * (not manifest.seen) + ["train.hardening.passes"] * (manifest.format_version < 4)
+    return {key: value for key, value in saved.items() if key not in newer}
 
 
 def _digest(classes: list[str], splits: Splits) -> str:
@@ -146,8 +166,9 @@ def _is_finished(folder: Path, recipe: Recipe, digest: str) -> bool:
         return False
     manifest = store.read_manifest(folder)
     saved = decisive_settings(manifest.recipe) | {"data": manifest.data_digest}
-    if recipe.router.spread is None:
-        saved["router.spread"] = None  # the set holds the calibrated one
+    for key in ("spread", "strength"):
+        if getattr(recipe.router, key) is None:
+            saved[f"router.{key}"] = None  # the set holds the calibrated one
     if changed := differences(saved, decisive_settings(recipe) | {"data": digest}):
         raise DiscoError(
             f"{folder} already holds a set trained with {changed}. Set another output_dir, or overwrite=true."

@@ -48,10 +48,10 @@ def train(
             bar.update()
 
             progress.step = step
-            if schedule.validates_after(step):
+            if schedule.validates_after(step) or step == schedule.steps:
                 _share_buffers(particles, accelerator)
-                if validation.size:
-                    _validate(validation, recipe, precision, progress, record)
+            if schedule.validates_after(step) and validation.size:
+                _validate(validation, recipe, precision, progress, record)
             if step == schedule.steps or checkpoint.is_due():
                 checkpoint.save(
                     particles, optimiser, progress, log=record.position(), unreadable=list(data.unreadable.items())
@@ -67,7 +67,8 @@ def _validate(
 ) -> None:
     scores = validation.score(recipe.router, precision)
     record({"event": "validation", "step": progress.step, **scores.summary()})
-    if (accuracy := scores.routed.mean().item()) >= progress.best_accuracy:
+    # Clean accuracy would pick the least hardened step.
+    if (accuracy := scores.routed.mean().item()) >= progress.best_accuracy and not recipe.passes:
         progress.best_accuracy, progress.best_step = accuracy, progress.step
         state = validation.particles.own_state()
         progress.best_state = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}

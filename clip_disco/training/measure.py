@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 
@@ -13,13 +13,14 @@ from clip_disco.calibration import draws_for
 from clip_disco.config.recipe import Precision, Recipe, RouterSettings
 from clip_disco.data.batches import Batches
 from clip_disco.data.labelled import LabelledImages
-from clip_disco.defences.routing import router_for
+from clip_disco.defences.disco import Disco
 from clip_disco.diversity import divergence_from_ensemble
 from clip_disco.models.base import Particles
 from clip_disco.seeds import derive_seed
 from clip_disco.terminal import progress_bar
 
 SUBSET_DRAWS = 1000  # they cost no pass
+ANSWERS = 500  # where each costs a pass. More draws of the same images say little more about other images
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Scores:
     """The last dimension of each tensor runs over the images."""
 
     routed: Tensor
-    ensemble: Tensor
+    ensemble: Tensor  # unhardened, and without views
     particles: Tensor
     divergence: Tensor
 
@@ -50,9 +51,9 @@ class HeldOut:
         images: LabelledImages,
         particles: Particles,
         recipe: Recipe,
-        accelerator: Accelerator,
+        accelerator: Accelerator | PartialState,
     ) -> None:
-        self.role, self.size, self.particles, self.recipe = role, len(images), particles, recipe
+        self.role, self.size, self.particles, self.seed = role, len(images), particles, derive_seed(recipe.seed, role)
         self.shows_progress = accelerator.is_main_process
         own = images.take(slice(accelerator.process_index, None, accelerator.num_processes))
         self.batches = Batches(
@@ -64,14 +65,17 @@ class HeldOut:
         )
 
     def score(self, routing: RouterSettings, precision: Precision) -> Scores:
-        router = router_for(routing, self.particles.count, derive_seed(self.recipe.seed, self.role))
-        draws = SUBSET_DRAWS if routing.policy == "subset" else draws_for(self.size)
+        disco = Disco.of(self.particles.eval(), routing).variant(self.seed, precision)
+        draws = SUBSET_DRAWS if disco.needs_no_passes else draws_for(self.size, ANSWERS)
 
         def score_batch(images: Tensor, labels: Tensor) -> list[Tensor]:
-            logits = self.particles.all_logits(images, precision)
+            logits = disco.particles.all_logits(images, precision)
+            plain = (
+                disco.undefended().variant(None, precision).answers(images, 1) if disco.particles.has_shared else logits
+            )
             return [
-                router.accuracy(self.particles, images, labels, draws, precision, logits),
-                is_correct(logits.mean(0), labels),
+                disco.accuracy(images, labels, draws, logits),
+                is_correct(plain.mean(0), labels),
                 is_correct(logits, labels),
                 divergence_from_ensemble(logits).mean(0),
             ]

@@ -13,6 +13,14 @@ from clip_disco.data.augment import NOISE_VALUES
 from clip_disco.errors import DiscoError
 from clip_disco.seeds import derive_seed
 
+RAMP = 0.25  # of the steps
+FEWEST_HARDENED, MOST_EPOCHS = 1500, 10
+
+
+def usual_epochs(recipe: Recipe, images: int) -> float:
+    """One, or more where so few images would leave adapters barely hardened."""
+    return min(max(1.0, FEWEST_HARDENED / images), MOST_EPOCHS) if recipe.hardens_adapters else 1.0
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -37,16 +45,20 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        steps = math.ceil(self.recipe.train.epochs * self.steps_per_epoch)
+        steps = math.ceil(round((self.recipe.train.epochs or 1) * self.steps_per_epoch, 9))
         return min(steps, self.recipe.train.max_steps or steps)
 
     def validates_after(self, step: int) -> bool:
-        """`step` counts from 1. By default, once an epoch, and at most 20 times in a run."""
+        """`step` counts from 1. By default, once an epoch, and at most 20 times, unless the run hardens."""
         train = self.recipe.train
-        # Clean accuracy would pick the least hardened step of a run on transferred images.
-        usual = self.steps if train.transfer.share else math.ceil(max(self.steps_per_epoch, self.steps / 20))
-        every = train.validate_every or usual
+        if self.recipe.passes and not train.validate_every:
+            return False
+        every = train.validate_every or math.ceil(max(self.steps_per_epoch, self.steps / 20))
         return step % every == 0 or step == self.steps
+
+    def attack_share(self, step: int) -> float:
+        """Of hardening's radius. A full attack on an untrained model teaches it only to be unsure."""
+        return min(1.0, step / (RAMP * self.steps))
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up, then a cosine towards zero. `step` counts from 1."""
@@ -77,9 +89,9 @@ class Schedule:
         generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "augment", step))
         return torch.rand(self.recipe.train.batch_size, NOISE_VALUES, generator=generator)
 
-    def generator(self, step: int, device: torch.device) -> torch.Generator:
-        """For the step's gates and the starts of its transfer attack."""
-        return torch.Generator(device).manual_seed(derive_seed(self.recipe.seed, "routes", step))
+    def seed(self, step: int) -> int:
+        """For the step's views, routes and patterns."""
+        return derive_seed(self.recipe.seed, "routes", step)
 
     def sampled_particle(self, step: int) -> int:
         return derive_seed(self.recipe.seed, "sampled particle", step) % self.recipe.model.particles
@@ -88,5 +100,6 @@ class Schedule:
         generator = np.random.default_rng(derive_seed(self.recipe.seed, "order", epoch))
         if not self.recipe.data.balance:
             return generator.permutation(len(self.labels))
-        weights = 1 / np.bincount(self.labels)[self.labels]
+        _, classes, sizes = np.unique(self.labels, return_inverse=True, return_counts=True)
+        weights = 1 / sizes[classes]
         return generator.choice(len(weights), len(weights), p=weights / weights.sum())

@@ -11,6 +11,7 @@ from clip_disco.data.batches import Batches
 from clip_disco.data.class_names import class_words, mean_nothing
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.data.splits import place_in_class
+from clip_disco.data.unlabelled import NO_LABEL
 from clip_disco.models.base import Particles
 from clip_disco.models.cnn import CnnParticles
 from clip_disco.seeds import derive_seed
@@ -54,11 +55,16 @@ def new_particles(recipe: Recipe, classes: list[str], train: LabelledImages, dev
             particles = CnnParticles(recipe.model, classes)
             particles.preprocess = particles.preprocess.model_copy(update={"bits": recipe.data.bits})
             return particles.to(device)
-        return _new_adapters(recipe.model, classes, train, device, recipe.data.bits)
+        return _new_adapters(recipe.model, classes, train, device, recipe.data.bits, recipe.hardens_adapters)
 
 
 def _new_adapters(
-    model: AdapterModel, classes: list[str], train: LabelledImages, device: torch.device, bits: int | None
+    model: AdapterModel,
+    classes: list[str],
+    train: LabelledImages,
+    device: torch.device,
+    bits: int | None,
+    is_hardened: bool,
 ) -> Particles:
     # open_clip takes seconds to import, and CNNs do without it.
     from clip_disco.models.adapters import AdapterParticles
@@ -69,8 +75,9 @@ def _new_adapters(
     backbone = load_backbone(model)
     backbone = replace(backbone, preprocess=backbone.preprocess.model_copy(update={"bits": bits}))
     if model.head.trainable:
+        train = train.take(train.labels != NO_LABEL)
         examples = train.take(np.flatnonzero(place_in_class(train.labels) < IMAGES_PER_CLASS_MEAN))
         head = class_mean_head(backbone, Batches(examples, backbone.preprocess, device), len(classes))
     else:
         head = zero_shot_head(backbone, words, model.head.templates, device)
-    return AdapterParticles(backbone, model, classes, head).to(device)
+    return AdapterParticles(backbone, model, classes, head, is_hardened).to(device)

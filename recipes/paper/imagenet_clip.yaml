@@ -21,8 +21,10 @@ train:
   weight_decay: 0.1             # Bella
   svgd:
     sample_loss: sampled
+  hardening: {passes: 0}
 
 router:
   policy: subset
+  views: null
   size: 2
   replacement: true             # as in the authors' code

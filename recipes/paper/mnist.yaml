@@ -25,5 +25,6 @@ train:
 
 router:
   policy: subset
+  views: null
   size: 5
   replacement: true             # as in the authors' code

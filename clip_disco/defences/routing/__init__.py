@@ -8,10 +8,10 @@ from clip_disco.defences.routing.subset import SubsetRouter
 __all__ = ["GatedRouter", "Router", "SubsetRouter", "router_for"]
 
 
-def router_for(settings: RouterSettings, particles: int, seed: int | None = None) -> Router:
+def router_for(settings: RouterSettings, particles: int) -> Router:
     if particles == 1:
         return SubsetRouter(1, 1)
     settings.check_fits(particles)
     if settings.policy == "gated":
-        return GatedRouter(particles, settings.size, settings.spread or 0.0, settings.replacement, seed)
-    return SubsetRouter(particles, settings.size, settings.replacement, seed)
+        return GatedRouter(particles, settings.size, settings.spread or 0.0, settings.replacement)
+    return SubsetRouter(particles, settings.size, settings.replacement)

@@ -1,30 +1,24 @@
 """One pass for each answer, with noise in more directions than an opponent can estimate.
 
 A subset router's answers differ in only K - 1 directions, which a few repeated queries reveal. Here every layer
-draws its own adapters, and every token weights each of their rank components afresh.
+draws its own adapters. With a spread, every token also weights each of their rank components afresh.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from clip_disco.answers import share_correct
 from clip_disco.config.recipe import Precision
-from clip_disco.defences.routing.base import Router
+from clip_disco.defences.routing.base import Router, Uniform
 from clip_disco.models.base import Particles
 from clip_disco.models.gates import Gates
 from clip_disco.models.kernels.cuda_graphs import padded
 
-Uniform = Callable[..., Tensor]  # a shape -> [N, B, *shape] draws from [0, 1)
 LAYERS_AT_ONCE, VALUES_AT_ONCE = 8, 2**15  # for each image
 
 
 class GatedRouter(Router):
-    spread: float
-
     def __init__(
         self, particles: int, size: int, spread: float, replacement: bool = False, seed: int | None = None
     ) -> None:
@@ -32,7 +26,7 @@ class GatedRouter(Router):
         self.spread = spread
 
     def __str__(self) -> str:
-        return f"gated {super().__str__()}, spread {self.spread:.3g}"
+        return f"gated {super().__str__()}" + (f", spread {self.spread:.3g}" if self.spread else "")
 
     @property
     def is_random(self) -> bool:
@@ -47,17 +41,11 @@ class GatedRouter(Router):
                 layers = min(max(1, VALUES_AT_ONCE // (tokens * self.particles * rank)), LAYERS_AT_ONCE)
                 # Around 1, so that the mean gate is that of the plain blend of all adapters.
                 scales = uniform(layers, tokens, self.particles, rank).mul_(2 * self.spread).add_(1 - self.spread)
-                shares = self._times_drawn(uniform, layers)[..., None, :, None] / self.size
+                shares = self._drawn(uniform, layers)[..., None, :, None] / self.size
                 drawn[:] = (scales * shares).flatten(-2).to(dtype).unbind(2)
             return drawn.pop()[:, :, :tokens]
 
         return Gates(routes, images, weights)
-
-    def _times_drawn(self, uniform: Uniform, layers: int) -> Tensor:
-        """[N, B, layers, K]."""
-        if self.replacement:
-            return F.one_hot((uniform(layers, self.size) * self.particles).long(), self.particles).sum(3)
-        return uniform(layers, self.particles).argsort(-1) < self.size
 
     def answers(
         self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
@@ -74,19 +62,10 @@ class GatedRouter(Router):
             def uniform(*shape: int) -> Tensor:
                 return torch.rand(routes, len(images), *shape, generator=generator, device=images.device)
 
-            return particles.gated_logits(images, self.gates(routes, len(images), uniform))
+            # torch's CPU generator keeps only 32 bits of its seed, which suits experiments alone.
+            draws = uniform if graphs or self._seeded else self.uniform(routes, len(images), images.device)
+            return particles.gated_logits(images, self.gates(routes, len(images), draws))
 
         if not graphs:
             return logits(images)
         return graphs((str(self), self.spread, routes), logits, padded(images), seed=seed)[:, : len(images)]
-
-    def accuracy(
-        self,
-        particles: Particles,
-        images: Tensor,
-        labels: Tensor,
-        draws: int,
-        precision: Precision,
-        known: Tensor | None = None,
-    ) -> Tensor:
-        return share_correct(lambda repeats: self.answers(particles, images, repeats, precision), labels, draws)

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from clip_disco.answers import is_correct
 from clip_disco.config.recipe import Precision
-from clip_disco.defences.routing.base import Router
+from clip_disco.defences.routing.base import Router, Uniform
 from clip_disco.models.base import Particles
+from clip_disco.models.gates import Gates, fixed_gates
 
 MAX_LISTED_MEMBERS = 4_000_000  # subsets times their size; the paper's 5 of 40 has 3.3 million
 SUMS_PER_PASS = 2**22
@@ -31,6 +32,11 @@ class SubsetRouter(Router):
         # Sorted, so that one subset always sums in one order and gives one answer.
         return torch.from_numpy(np.sort(members, axis=1).astype(np.int64)).T
 
+    def gates(self, routes: int, images: int, uniform: Uniform) -> Gates:
+        ends = self._drawn(uniform).cumsum(-1)
+        members = (ends <= torch.arange(self.size, device=ends.device)[:, None, None, None]).sum(-1)
+        return fixed_gates(F.one_hot(members.flatten(0, 1), self.particles))
+
     def answers(
         self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
     ) -> Tensor:
@@ -43,20 +49,8 @@ class SubsetRouter(Router):
         logits = particles(images, members, precision) if known is None else known[members, torch.arange(count)]
         return logits.unflatten(0, (self.size, repeats)).mean(0)
 
-    def accuracy(
-        self,
-        particles: Particles,
-        images: Tensor,
-        labels: Tensor,
-        draws: int,
-        precision: Precision,
-        known: Tensor | None = None,
-    ) -> Tensor:
-        logits = particles.all_logits(images, precision, first=self.particles) if known is None else known
-        return self.expected_accuracy(logits, labels, draws)
-
     def expected_accuracy(self, logits: Tensor, labels: Tensor, draws: int = 1000) -> Tensor:
-        """[B] chance that a fresh answer is right, from [K, B, classes] logits.
+        """[B] chance that a fresh answer is right (the paper's equation 12), from [K, B, classes] logits.
 
         Exact where the subsets can be listed, and otherwise the share of `draws` fresh subsets.
         """
