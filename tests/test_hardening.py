@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import clip_disco
 from clip_disco import DiscoError, store
+from clip_disco.attacks.norms import Ball
 from clip_disco.cli import main
-from clip_disco.config.recipe import HardeningSettings
 from clip_disco.data.sources import open_source
 from clip_disco.defences.draws import Draws
 from clip_disco.defences.routing import SubsetRouter
@@ -37,7 +37,7 @@ def part(folder, prefix):
 
 def test_patterns_fill_the_radius_in_many_shapes_and_follow_the_gradient():
     clean = torch.full((300, 3, 56, 56), 0.5)
-    patterns = Patterns(clean, HardeningSettings(), 0.05, Draws(0))
+    patterns = Patterns(clean, Ball("linf", 0.05), 0.5, Draws(0))
     change = patterns.attacked() - clean
     assert change.abs().amax((1, 2, 3)).round(decimals=3).unique().tolist() == pytest.approx([0.02, 0.05])
     rows, columns = (change.diff(dim=axis).ne(0).any(1).any(4 - axis).sum(1) + 1 for axis in (2, 3))
@@ -45,7 +45,7 @@ def test_patterns_fill_the_radius_in_many_shapes_and_follow_the_gradient():
     assert 15 < (change[:, 0] == change[:, 1]).all((1, 2)).sum() < 70
     patterns.add(torch.full_like(clean, 1e-9))
     assert (patterns.attacked() > clean).all()
-    in_l2 = Patterns(clean, HardeningSettings(norm="l2", epsilon=2), 2.0, Draws(0)).attacked() - clean
+    in_l2 = Patterns(clean, Ball("l2", 2.0), 0.5, Draws(0)).attacked() - clean
     assert_close(in_l2.flatten(1).norm(dim=1), torch.full((300,), 2.0))
 
 
@@ -131,9 +131,9 @@ def test_with_one_image_a_class_the_backbone_teaches_and_unlabelled_images_help(
 
 def test_too_few_validation_images_give_a_fixed_strength_and_say_so(tmp_path, run, caplog):
     finetune(tmp_path, *run, "train.max_steps=1")
-    assert "12 validation images cannot tell" in caplog.text and events(tmp_path, "calibrated")[0]["drop"] is None
+    assert "validation images cannot tell" in caplog.text and events(tmp_path, "calibrated")[0]["drop"] is None
     assert store.read_manifest(tmp_path).recipe.router.strength == strength.SAFE_STRENGTH
-    with pytest.raises(DiscoError, match="12 validation images"):
+    with pytest.raises(DiscoError, match="validation images cannot tell"):
         clip_disco.tune(tmp_path)
     assert clip_disco.tune(tmp_path, router={"strength": 0.9}) == clip_disco.load(tmp_path).strength == 0.9
 

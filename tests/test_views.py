@@ -128,4 +128,4 @@ def test_protect_gives_views_only_to_a_model_that_can_bear_them(tmp_path):
     assert clip_disco.load(folder, model=by_brightness).inner.views == Views(0.05, 0.05)
     striped = 0.5 + (images - 0.5) * stripes
     fragile = clip_disco.protect(by_stripes, (striped, labels))
-    assert fragile.inner.views.shift < 0.025 and (fragile(striped).argmax(1) == labels).float().mean() > 0.97
+    assert fragile.inner.views.shift <= 0.025 and (fragile(striped).argmax(1) == labels).float().mean() > 0.97

@@ -166,7 +166,7 @@ class HardeningSettings(Settings):
     epsilon: Radius = 0.05
     fine_share: Annotated[float, Field(ge=0, le=1)] = 0.5
     lr: PositiveFloat = 7e-4
-    anchor: NonNegativeFloat = 10.0
+    anchor: NonNegativeFloat = 3.0
 
     @model_validator(mode="after")
     def _in_pixel_units(self) -> Self:

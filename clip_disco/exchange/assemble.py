@@ -74,8 +74,8 @@ def _description(folders: list[Path], like: str | None) -> tuple[store.Manifest,
     if like:
         manifest = store.read_manifest(folder := store.locate(like))
         state = store.read_weights(folder, manifest)
-        if found and store.has_shared(state):  # its exported adapters have a higher rank than its recipe says
-            manifest = manifest.changed({"recipe.model.lora": getattr(found[0][1].recipe.model, "lora")})  # noqa: B009
+        if found and store.has_shared(state):  # its exported adapters have another rank, and hold its strength
+            manifest = manifest.changed({"recipe": found[0][1].recipe})
         found.insert(0, (folder, manifest, {name: t.float() for name, t in state.items() if name.startswith("head.")}))
     if not found:
         raise DiscoError(f"No folder has a {DESCRIPTION}. Name a set with the same backbone and classes: like=SET_DIR")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from clip_disco.attacks.norms import Ball
 from clip_disco.config.recipe import Precision, Recipe
 from clip_disco.data.unlabelled import NO_LABEL
 from clip_disco.defences.routing import router_for
@@ -18,6 +19,8 @@ from clip_disco.training.objectives import Objective
 from clip_disco.training.patterns import Patterns
 
 TEMPERATURE = 0.5  # sharpens the clean answer that an attacked image should get
+# Without a label to go by, the clean embedding matters so much more, and resisting gradients is so much less in reach.
+UNLABELLED_SHIFT = 10 / 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class Passes:
     def __call__(self, images: Tensor, labels: Tensor, sampled: Tensor, ramp: float, rng: PartRng) -> Iterator[Tensor]:
         """The mean loss of each pass. The caller must differentiate one before it asks for the next."""
         views, losses = replace(self.views, draws=rng), self._losses(labels, sampled, rng)
-        patterns = Patterns(images, self.hardening, ramp * self.hardening.epsilon, rng) if self.count > 1 else None
+        ball = Ball(self.hardening.norm, ramp * self.hardening.epsilon)
+        patterns = Patterns(images, ball, self._fine_share(labels), rng) if self.count > 1 else None
         for remaining in reversed(range(self.count)):
             images = images.detach().requires_grad_(remaining > 0)
             yield losses(views(images))
@@ -59,6 +63,9 @@ class Passes:
 
     def _losses(self, labels: Tensor, sampled: Tensor, rng: PartRng) -> Any:
         return lambda images: self.objective(images, labels, sampled)
+
+    def _fine_share(self, labels: Tensor) -> Tensor | float:
+        return self.hardening.fine_share
 
 
 class RoutedPasses(Passes):
@@ -91,9 +98,15 @@ class RoutedPasses(Passes):
             embeddings, (answers, anchors) = self._embeddings(1.0, images, rng), targets
             logits = self.particles.head(embeddings, learns=False).mean(0)
             drift = 1 - F.cosine_similarity(embeddings, anchors[None], dim=-1)
-            return F.cross_entropy(logits, answers) + self.hardening.anchor * drift.mean()
+            return F.cross_entropy(logits, answers) + self.hardening.anchor * (self._shift(labels) * drift).mean()
 
         return lambda images: attacked(images) if targets else clean(images)
+
+    def _fine_share(self, labels: Tensor) -> Tensor:
+        return self.hardening.fine_share / self._shift(labels)
+
+    def _shift(self, labels: Tensor) -> Tensor:
+        return 1 + (UNLABELLED_SHIFT - 1) * (1 - self.label_weights[labels])
 
     def _embeddings(self, strength: float, images: Tensor, rng: PartRng) -> Tensor:
         particles, count = self.particles.scaled(strength), len(images)

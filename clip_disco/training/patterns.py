@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from clip_disco.attacks.norms import TINY, Ball, per_image
-from clip_disco.config.recipe import HardeningSettings
 from clip_disco.defences.draws import RandomSource
 
 SMALLEST_TILE, LARGEST_TILE = 1 / 56, 1 / 5  # of the short side
@@ -22,16 +21,16 @@ RANDOM_START = 0.1  # against a gradient's mean size of 1
 class Patterns:
     """One basis for each image, and the sum of the gradients so far, which picks the worst pattern in it."""
 
-    def __init__(self, clean: Tensor, settings: HardeningSettings, radius: float, rng: RandomSource) -> None:
+    def __init__(self, clean: Tensor, ball: Ball, fine_share: Tensor | float, rng: RandomSource) -> None:
         count, _, height, width = clean.shape
         fine, size, oblong, aspect, grey, *offsets = rng.uniform((count, 7), clean.device).unbind(1)
-        is_fine = fine < settings.fine_share
+        is_fine = fine < fine_share
         side = min(height, width) * SMALLEST_TILE * (LARGEST_TILE / SMALLEST_TILE) ** size
         stretch = torch.where(oblong < OBLONG_SHARE, MOST_OBLONG ** (2 * aspect - 1), 1.0)
         sides = (torch.where(is_fine, 1 + (size > 0.5), side * part).round() for part in (stretch, 1 / stretch))
         self._rows, self._columns = map(_same_tile, (height, width), sides, offsets)
         self._is_grey = per_image((grey < GREY_SHARE) & ~is_fine)
-        self._ball = Ball(settings.norm, per_image(radius * torch.where(is_fine, FINE_RADIUS[settings.norm], 1.0)))
+        self._ball = Ball(ball.norm, per_image(ball.radius * torch.where(is_fine, FINE_RADIUS[ball.norm], 1.0)))
         self._clean, self._sum = clean, RANDOM_START * rng.normal(clean.shape, clean.device)
 
     def add(self, gradients: Tensor) -> None:
