@@ -10,18 +10,35 @@ if TYPE_CHECKING:
     from clip_disco.attacks.base import Attack
     from clip_disco.defences.base import Defence
     from clip_disco.evaluation.evaluate import evaluate, score
+    from clip_disco.evaluation.fit_guard import fit_guard
     from clip_disco.evaluation.protect import protect
+    from clip_disco.guard.guard import Guard
     from clip_disco.loading import load
 
-__all__ = ["Attack", "Defence", "DiscoError", "benchmark", "evaluate", "finetune", "load", "protect", "score", "tune"]
+__all__ = [
+    "Attack",
+    "Defence",
+    "DiscoError",
+    "Guard",
+    "benchmark",
+    "evaluate",
+    "finetune",
+    "fit_guard",
+    "load",
+    "protect",
+    "score",
+    "tune",
+]
 
 # Imported on first use, so that `--help` and recipe errors do not wait for torch.
 _HOMES = {
     "Attack": "attacks.base",
     "Defence": "defences.base",
+    "Guard": "guard.guard",
     "benchmark": "api",
     "evaluate": "evaluation.evaluate",
     "finetune": "api",
+    "fit_guard": "evaluation.fit_guard",
     "load": "loading",
     "protect": "evaluation.protect",
     "score": "evaluation.evaluate",

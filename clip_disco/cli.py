@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -17,12 +18,22 @@ from clip_disco.config.reading import Settings, as_list, read_settings, read_val
 from clip_disco.config.recipe import DataPreview, Recipe
 from clip_disco.config.shipped import find_recipe, shipped_recipes
 from clip_disco.config.study import Inspection, Tuning
-from clip_disco.config.use import Assembly, Exchange, PredictSettings, Serving
+from clip_disco.config.use import Assembly, Exchange, GuardFitting, PredictSettings, Serving
 from clip_disco.errors import DiscoError
 from clip_disco.registry import import_object
 from clip_disco.terminal import PlainFormatter, printable_lines
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)  # as torch words it
+SERVE_EXTRA = (
+    "fastapi_offline",
+    "limits",
+    "platformdirs",
+    "prometheus_client",
+    "python_multipart",
+    "redis",
+    "structlog",
+    "uvicorn",
+)
 IMPORTS_GC_THRESHOLD = 50_000  # at the usual 700, collecting garbage is a fifth of the time of importing torch
 
 
@@ -114,7 +125,12 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("set_dir", metavar="SET_DIR")
     serve.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/serving.md")
     serve.set_defaults(run=_serve)
-    for command in (predict, serve):
+
+    guard = commands.add_parser("guard", help="fit the guard and the confidence of a saved set or protected model")
+    guard.add_argument("set_dir", metavar="SET_DIR", type=Path)
+    guard.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/guard.md")
+    guard.set_defaults(run=_guard, memory_advice="Lower images.")
+    for command in (predict, serve, guard):
         command.add_argument("--model", help="package.module:factory, where SET_DIR protects a model of your own")
 
     export = commands.add_parser("export", help="write each particle as a PEFT adapter", epilog=_keys(Exchange))
@@ -131,7 +147,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _keys(kind: type[Settings]) -> str:
-    return "keys and their defaults: " + ", ".join(f"{key}={field.default}" for key, field in kind.model_fields.items())
+    def pairs(key: str, default: Any) -> list[str]:
+        if not isinstance(default, Settings):
+            return [f"{key}={default}"]
+        return [pair for name, value in default for pair in pairs(f"{key}.{name}", value)]
+
+    listed = (pair for key, field in kind.model_fields.items() for pair in pairs(key, field.default))
+    return "keys and their defaults: " + ", ".join(listed)
 
 
 def _paths_and_overrides(words: Sequence[str]) -> tuple[list[Path], list[str]]:
@@ -231,12 +253,20 @@ def _predict(options: argparse.Namespace) -> None:
 
 def _serve(options: argparse.Namespace) -> None:
     settings = read_settings(Serving, None, options.overrides)
-    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+    if not all(map(find_spec, SERVE_EXTRA)):
         raise DiscoError("serve needs its extra. In the clone of clip_disco, run: pip install '.[serve]'")
     _start_torch()
     from clip_disco.serving.server import serve
 
     serve(options.set_dir, settings, options.model)
+
+
+def _guard(options: argparse.Namespace) -> None:
+    settings = read_settings(GuardFitting, None, options.overrides)
+    _start_torch()
+    from clip_disco.evaluation.fit_guard import fit_folder
+
+    fit_folder(options.set_dir.expanduser(), settings, options.model)
 
 
 def _export(options: argparse.Namespace) -> None:

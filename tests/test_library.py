@@ -20,8 +20,8 @@ from clip_disco.attacks.nes import NesLinf
 from clip_disco.cli import main
 from clip_disco.evaluation import jobs
 
-LAYERS = ["config", "data", "models", "defences", "store", "loading", "attacks", "training", "evaluation", "reports"]
-LAYERS += ["inspection", "exchange", "serving", "paper", "api", "cli"]
+LAYERS = ["config", "data", "models", "defences", "store", "loading", "guard", "attacks", "training", "evaluation"]
+LAYERS += ["reports", "inspection", "exchange", "serving", "paper", "api", "cli"]
 PAGE = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
 ATTACK, DEFENCE, PROGRAM = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 DATA = grey(0.49, 0.46, 0.1, 0.1), zeros(4)

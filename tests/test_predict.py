@@ -10,6 +10,7 @@ from PIL import Image
 
 import clip_disco
 from clip_disco.cli import main
+from clip_disco.guard.stored import read_fitted
 
 
 def predict(capsys, *arguments, status=0):
@@ -24,7 +25,8 @@ def test_an_answer_shows_what_its_format_allows_and_equals_the_models(cnn_set, c
     lines = list(map(json.loads, predict(capsys, cnn_set, colours / "val", *options, "format=jsonl").out.splitlines()))
     assert [line["file"] for line in lines] == sorted(map(str, (colours / "val").rglob("*.png")))
     model = clip_disco.load(cnn_set, router={"size": 4})
-    expected = model(torch.stack([model.preprocess(Image.open(line["file"])) for line in lines])).softmax(1)
+    logits = model(torch.stack([model.preprocess(Image.open(line["file"])) for line in lines]))
+    expected = (logits / getattr(read_fitted(cnn_set), "temperature", 1)).softmax(1)
     for line, chances in zip(lines, expected, strict=True):
         assert line["label"] == line["file"].split("/")[-2] == model.classes[line["index"]]
         assert [score["probability"] for score in line.get("scores", [])] == pytest.approx(
@@ -65,3 +67,23 @@ def test_a_files_name_reaches_neither_the_terminal_nor_a_spreadsheet_as_a_comman
         printed = predict(capsys, cnn_set, tmp_path, f"format={kind}").out
         assert all(name in printed for name in (r"a\r=1+1.png", r"b\x1b[2J.png", r"caf\xe9.png"))
         assert printed.replace("\n", "").isprintable()
+
+
+def test_draws_are_averaged_and_a_doubtful_answer_is_unsure(gated_set, colours, capsys):
+    def lines(*keys):
+        printed = predict(capsys, gated_set, *[colours / "val" / "red" / "0.png"] * 12, "format=jsonl", *keys).out
+        return list(map(json.loads, printed.splitlines()))
+
+    def log_odds(*keys):
+        return torch.tensor([line["scores"][0]["probability"] for line in lines("seed=0", *keys)]).double().logit()
+
+    assert log_odds("draws=25").std() < log_odds().std() / 2
+    middle = float(log_odds().quantile(0.5).sigmoid())
+    found = lines("seed=0", f"min_confidence={middle}")
+    assert sum(line["unsure"] for line in found) == 6
+    for line in found:
+        assert line["unsure"] == (line["scores"][0]["probability"] < middle) == (line["label"] is None)
+    photo = [gated_set, colours / "val" / "red" / "0.png", "min_confidence=1"]
+    assert "(unsure)" in predict(capsys, *photo).out
+    (row,) = csv.DictReader(io.StringIO(predict(capsys, *photo, "format=csv").out))
+    assert (row["label"], row["unsure"]) == ("", "True")

@@ -29,6 +29,7 @@ class Attack(Settings):
     surrogate: ClassVar[SurrogateKind | None] = None
     strategies: ClassVar[frozenset[str]] = AVERAGING  # the parts of a strategy that change this attack
     can_target: ClassVar[bool] = True
+    knows_guard: ClassVar[bool] = False  # whether it reads `oracle.gate`, and does something about a refusal
 
     @abstractmethod
     def run(self, oracle: Any, rng: Rng) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from clip_disco.answers import Model
 from clip_disco.attacks.eight_bits import LEVELS, EightBits
+from clip_disco.attacks.gate import Gate
 from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.norms import Ball, Norm
 
@@ -17,6 +18,8 @@ VALUES_PER_CALL = 2**24  # bounds the memory of an attack that asks many questio
 # One wrong answer from a random model may be luck, and stopping there would return an image that is
 # mostly classified correctly. After this many in a row, further queries have nothing left to gain.
 WRONG_ANSWERS_TO_STOP = 100
+
+Asking = Callable[[Tensor, Tensor, int], Tensor]  # whose queries they are, the queries, repeats -> [repeats, R, ...]
 
 
 class BudgetExceeded(RuntimeError):
@@ -74,24 +77,37 @@ class Oracle(Budgeted, ABC):
         self.spent = torch.zeros_like(self.everyone)
         self.wins_in_a_row = torch.zeros_like(self.spent)
         self.used = 0  # the most queries that any image has spent: the clock of a step-size schedule
-        self._answers, self._before_charge = task.answers, task.before_charge
+        self.gate = Gate(task.clean)
+        self._answers: Asking = lambda indices, queries, repeats: task.answers(queries, repeats)
+        self._before_charge = task.before_charge
         self._eight_bits = EightBits(task.clean) if task.quantize else None
+
+    def guard_with(self, gate: Gate, answers: Asking) -> None:
+        self.gate, self._answers = gate, answers
 
     def left(self) -> Tensor:
         """How many more questions each image can afford. It is 0 once the image is surely broken."""
-        return (self.budget - self.spent).masked_fill_(self.is_broken(), 0)
+        return (self.budget - self.spent).masked_fill_(self.is_broken() | self.gate.is_lost, 0)
 
     def questions_at_once(self, images: int) -> int:
         return max(1, VALUES_PER_CALL // (images * self.clean[0].numel()))
 
     def ask(self, indices: Tensor, queries: Tensor, repeats: int = 1, ball: Ball | None = None) -> Tensor:
         """[repeats, R, ...] answers. Row r of `queries` is charged to image `indices[r]`, `repeats` times."""
+        self._charge(indices, repeats)
+        return self._answers(indices, self._as_sent(indices, queries, ball), repeats)
+
+    def fill(self, count: int) -> None:
+        """Spend so many queries of each image that can afford them on unrelated images, to fill a guard's memory."""
+        self._charge(indices := self.active(max(count, 1)), count)
+        self.gate.fill(indices, count)
+
+    def _charge(self, indices: Tensor, repeats: int) -> None:
         spent = self.spent.index_add(0, indices, torch.ones_like(indices), alpha=repeats)
         if (used := int(spent.max())) > self.budget:
             raise BudgetExceeded(f"An attack went over its budget of {self.budget} queries")
         self._before_charge(spent, repeats * len(indices))
         self.spent, self.used = spent, used
-        return self._answers(self._as_sent(indices, queries, ball), repeats)
 
     def count_wins(self, indices: Tensor, wins: Tensor) -> None:
         """`wins` more answers about images within the radius have met the goal. 0 ends a run of them."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from pillow_heif import register_heif_opener
 from pydantic import PositiveInt
 from torch import Tensor
@@ -44,7 +44,7 @@ class Preprocess(Settings):
         return to_unit_range(self.to_uint8(image))
 
     def to_uint8(self, image: Image.Image) -> Tensor:
-        image = self._fit(_flatten(_upright(image), self.bits).convert("L" if self.greyscale else "RGB"))
+        image = self._fit(_in_mode(_flatten(_upright(image), self.bits), "L" if self.greyscale else "RGB"))
         return torch.from_numpy(np.array(image)).view(*self.size, -1).permute(2, 0, 1)
 
     def _fit(self, image: Image.Image) -> Image.Image:
@@ -115,8 +115,13 @@ def _upright(image: Image.Image) -> Image.Image:
         return image.convert("I;16")
     # Broken EXIF raises many kinds of error, and says nothing about the pixels, which have just loaded.
     with suppress(Exception):
-        return ImageOps.exif_transpose(image)
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would copy the image for nothing
+            return ImageOps.exif_transpose(image)
     return image
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _flatten(image: Image.Image, bits: int | None) -> Image.Image:
@@ -129,13 +134,14 @@ def _flatten(image: Image.Image, bits: int | None) -> Image.Image:
                 f"its 16-bit pixels reach only {levels.max()}, which is nearly black. If it has 12 bits, train with "
                 f"data.bits=12 or scale it to 16. If it really is that dark, train with data.bits=16."
             )
-        scaled = (levels / (2 ** (bits or 16) - 1) * 255).round().clip(max=255)
-        return Image.fromarray(np.where(levels == key, 255, scaled).astype(np.uint8))
+        every = np.arange(2**16)  # a table, as the image in floats would take four times its memory
+        scaled = (every / (2 ** (bits or 16) - 1) * 255).round().clip(max=255)
+        return Image.fromarray(np.where(every == key, 255, scaled).astype(np.uint8)[levels])
     if image.mode in ("I", "F"):
         raise DiscoError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
     if isinstance(key, tuple) and max(key) > 255:  # Pillow cuts 16-bit colours to 8 bits, but not their key
         image = image.copy()
         image.info["transparency"] = tuple(level >> 8 for level in key)
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
     return image

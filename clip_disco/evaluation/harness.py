@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -10,13 +10,15 @@ from torch import Tensor
 from clip_disco.answers import reveal
 from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.label_oracle import LabelOracle
-from clip_disco.attacks.norms import Ball, length
+from clip_disco.attacks.norms import Ball, length, per_image
 from clip_disco.attacks.oracle import Oracle, Surrogate, Task
 from clip_disco.attacks.rng import Rng
 from clip_disco.attacks.score_oracle import ScoreOracle
 from clip_disco.attacks.settings import AttackSettings
 from clip_disco.defences.base import Defence
+from clip_disco.defences.guarded import Guarded
 from clip_disco.errors import DiscoError
+from clip_disco.evaluation.guarding import GuardedRun
 
 CURVE_SHARE_OF_DRAWS = 0.2
 FIRST_LOOK, LOOKS_APART = 4, 1.2  # in queries: how often to see whether an image has fallen
@@ -37,6 +39,7 @@ class Outcome:
     distances: Tensor  # of the adversarial image; for a label attack, of the closest wrong one in any radius
     curve: Tensor  # [B, marks] the scores had the budget ended at each mark
     falls: Tensor  # the queries after which most answers were wrong, or infinity
+    answered: Tensor  # the queries that a guard let through; without one, all
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -114,15 +117,15 @@ def attack_batch(
     clean, goal, sees_labels = clean[rows], goal.of(rows), attack.sees == "labels"
     progress = _Progress(setup, clean, goal)
 
-    def answers(queries: Tensor, repeats: int) -> Tensor:
-        return reveal(victim.answers(queries, repeats), "label" if sees_labels else settings.answer)
+    def shown(logits: Tensor) -> Tensor:
+        return reveal(logits, "label" if sees_labels else settings.answer)
 
     def before_charge(spent: Tensor, new: int) -> None:
         on_queries(new)
         progress.before_charge(oracle, spent)
 
     task = Task(
-        answers,
+        lambda queries, repeats: shown(victim.answers(queries, repeats)),
         clean.clone(),  # copies, so that an attack cannot move what it is measured against
         goal.of(torch.arange(len(clean), device=clean.device)),
         attack.norm,
@@ -135,22 +138,42 @@ def attack_batch(
         before_charge,
     )
     oracle: Oracle = (LabelOracle if sees_labels else ScoreOracle)(task)
+    guard: GuardedRun | None = victim.rules.open(victim.inner, oracle, shown) if isinstance(victim, Guarded) else None
+    if guard:
+        oracle.guard_with(guard, guard.ask)
     rng = Rng(seed, clean.device)
     attack.run(settings.wrapped(oracle, rng), rng)
     on_queries(len(clean) * settings.budget - int(oracle.spent.sum()))
 
     outcomes: list[Outcome] = []
     finals = progress.held(oracle, oracle.everyone), oracle.spent_for_each_ball(), progress.curves, progress.falls
-    for images, spent, curve, falls in zip(*finals, strict=True):
+    for ball, (images, spent, curve, falls) in enumerate(zip(*finals, strict=True)):
         scores = robust_scores(setup.judge, images, goal, settings.draws)
         if victim.scores_may_mislead and not victim.is_random and _contradicts(oracle, scores):
             raise NotDeterministic("The model's answers vary on attacked images. Set model.is_random=true.")
         distances = oracle.distances if isinstance(oracle, LabelOracle) else length(attack.norm, images - clean)
         curve = torch.where(curve.isnan(), scores[:, None], curve)
         falls = torch.where(scores < 0.5, falls.minimum(spent.cpu()), torch.inf)
-        by_radius = (values.cpu().chunk(settings.runs) for values in (images, spent, scores, distances, curve, falls))
-        outcomes += map(Outcome, *by_radius)
+        outcome = Outcome(images, spent, scores, distances, curve, falls, guard.answered if guard else spent.clone())
+        outcome = Outcome(*(values.cpu() for values in outcome.tensors().values()))
+        if guard:
+            replayable = guard.replayable[ball], length(attack.norm, guard.replayable[ball] - clean)
+            outcome = _with_replays(outcome, guard.lost_after[ball], *replayable, setup.marks)
+        outcomes += map(Outcome, *(values.chunk(settings.runs) for values in outcome.tensors().values()))
     return outcomes
+
+
+def _with_replays(outcome: Outcome, after: Tensor, images: Tensor, distances: Tensor, marks: Sequence[int]) -> Outcome:
+    """A guard gives the same pixels the same answer again, so one wrong answer within the radius loses the image."""
+    is_lost = (after := after.cpu()).isfinite()
+    return replace(
+        outcome,
+        adversarial=torch.where(per_image(is_lost), images.cpu(), outcome.adversarial),
+        scores=outcome.scores * ~is_lost,
+        distances=torch.where(is_lost, distances.cpu(), outcome.distances),
+        curve=outcome.curve * (after[:, None] > torch.tensor(marks)),
+        falls=outcome.falls.minimum(after),
+    )
 
 
 def _contradicts(oracle: Oracle, scores: Tensor) -> bool:

@@ -6,24 +6,32 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from clip_disco.calibration import accuracy_drop
 from clip_disco.defences.base import DEFENCES, Defence, NoiseSource
 from clip_disco.defences.calibration import Validation
 from clip_disco.defences.disco import Disco, Ensemble, Undefended
+from clip_disco.defences.guarded import Guarded
 from clip_disco.defences.noise import FeatureNoise
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.cache import Cache
-from clip_disco.evaluation.images import as_validation, fingerprint
+from clip_disco.evaluation.guarding import BlacklightRules, GuardRules
+from clip_disco.evaluation.images import Images, as_validation, fingerprint
 from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.study import UNNAMED, Study
+from clip_disco.guard.blacklight import Blacklight
+from clip_disco.guard.fitting import fit_likeness
+from clip_disco.guard.stored import Fitted, read_fitted
 from clip_disco.hardware import resolve_precision
-from clip_disco.seeds import derive_seed
+from clip_disco.seeds import derive_seed, seeded
 
 log = logging.getLogger(__name__)
 
 LEAST_DROP = 0.01
+ATTACKERS_PHOTOS = 200
 
 
 def build_defences(
@@ -36,6 +44,8 @@ def build_defences(
     if study.disco:
         compares = not (plan.attacks or plan.defences) and materials.can_build(FeatureNoise)
         usual += [Ensemble, *[FeatureNoise] * compares, Disco]
+    if not (plan.attacks or plan.defences) and materials.stored_guard:
+        usual += [Guarded]
     rows = plan.defences or [kind.title() for kind in ([Undefended] if is_alone else usual)]
     defences: dict[str, Defence] = {}
     for row in dict.fromkeys([*rows, *([] if is_alone else extra), *own]):
@@ -62,6 +72,51 @@ class PlanMaterials:
     def disco(self) -> Disco:
         assert self._study.disco
         return self._study.disco
+
+    @property
+    def served(self) -> Defence:
+        """What a guard stands before: the set, or else the first model."""
+        model = self._study.disco or next(iter(self._study.models.values()))
+        if not model.gives_scores:
+            raise DiscoError("defences: a guard needs a model that gives scores")
+        return model
+
+    @cached_property
+    def stored_guard(self) -> Fitted | None:
+        """Not under another router, for which it was not fitted."""
+        folder = getattr(self._study.disco or next(iter(self._study.models.values())), "folder", None)
+        return read_fitted(folder) if folder and not self._plan.router else None
+
+    def guard_rules(self) -> GuardRules:
+        if self.stored_guard:
+            likeness = self.stored_guard.likeness
+        else:
+            with seeded(self._plan.seed):
+                likeness = fit_likeness(self.served, self._honest_images())
+            self.notes.append(f"The guard was fitted on {len(self._honest_images())} validation images.")
+        self.notes.append(
+            f"The guard allows {self._plan.guard.limit} near-duplicates. Its memory of {self._plan.guard.capacity:,} "
+            f"queries starts with {len(likeness.traffic):,} honest ones."
+        )
+        return GuardRules(likeness, self._plan.guard, self._photos)
+
+    def blacklight_rules(self) -> BlacklightRules:
+        memory, images = Blacklight(self._plan.seed), self._honest_images()
+        for image in (image for batch, _ in images for image in batch):
+            memory.refuses(memory.fingerprint(image))
+        return BlacklightRules(memory, fingerprint(images), self._photos)
+
+    def _honest_images(self) -> Images:
+        try:
+            return self._study.validation()
+        except DiscoError as error:
+            raise DiscoError(f"defences: this guard needs validation images as its honest traffic.\n{error}") from None
+
+    @cached_property
+    def _photos(self) -> Tensor:
+        """The attacker's own: the last of the held-out images, as the first are attacked."""
+        images = self._study.images
+        return torch.cat([pixels for pixels, _ in images.at([np.arange(len(images))[-ATTACKERS_PHOTOS:]])])
 
     def built(self, row: str, kind: type[Defence] | None) -> Defence:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from clip_disco.defences.guarded import Guarded
 from clip_disco.evaluation.jobs import Job
 from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.selection import Selection
@@ -30,6 +31,18 @@ def run_notes(plan: Plan, chosen: Selection, wanted: int, jobs: Sequence[Job]) -
         notes.append(f"Figures are means of {plan.trials} trials; ± is the standard deviation between trials.")
     notes += dict.fromkeys(
         f"n/a: {job.settings.attack.title()} on {job.row}, as {job.skip_reason}." for job in jobs if job.skip_reason
+    )
+    guarded = [job for job in jobs if isinstance(job.defence, Guarded) and not job.skip_reason]
+    if guarded:
+        notes.append(
+            "Behind a guard, refused queries are charged, and the result is scored with an empty memory. An image is "
+            "also lost if a wrong answer within the radius can be replayed."
+        )
+    aware = {(job.row, job.settings.attack.norm) for job in guarded if job.settings.attack.knows_guard}
+    notes += dict.fromkeys(
+        f"No {job.settings.attack.norm} attack on {job.row} knew its guard, so those figures may be far too high."
+        for job in guarded
+        if (job.row, job.settings.attack.norm) not in aware
     )
     if plan.attacks or plan.strategies:
         notes.append(

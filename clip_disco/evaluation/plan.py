@@ -21,6 +21,7 @@ from clip_disco.attacks.settings import AttackOptions, StrategyName
 from clip_disco.config.reading import OneOrMore, Radius, Settings
 from clip_disco.config.recipe import Text
 from clip_disco.config.study import SetStudy
+from clip_disco.config.use import GuardLimits
 from clip_disco.defences.external import ExternalSettings
 
 Drop = Annotated[float, Field(ge=0, lt=1)]
@@ -75,6 +76,7 @@ class Plan(SetStudy, AttackOptions):
     curve_points: Annotated[int, Field(ge=0, le=20)] = 4
     precision: Literal["auto", "fp32"] = "auto"
     noise: NoiseSettings = NoiseSettings()
+    guard: GuardLimits = GuardLimits()
     model: ExternalSettings = ExternalSettings()
 
     @property

@@ -48,6 +48,7 @@ class Row(Settings):
     scoring: str | None = None
     query_precision: str | None = None
     mean_queries: float | None = None
+    mean_answered: float | None = None  # behind a guard
     curve: list[CurvePoint] = Field(default=[])
     image_scores: list[float] = Field(default=[])
     image_queries: list[int] = Field(default=[])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from clip_disco.defences.guarded import Guarded
 from clip_disco.evaluation.jobs import Job
 from clip_disco.evaluation.results import CurvePoint, Row
 from clip_disco.evaluation.selection import Selection
@@ -38,8 +39,10 @@ def described_row(job: Job, epsilon: float, chosen: Selection) -> Row:
 
 
 def with_outcomes(row: Row, job: Job, folder: Path, trials: Sequence[Path]) -> Row:
-    saved = [read_tensors(path, "scores", "queries", "curve", "falls") for path in trials]
-    scores, queries, curves, falls = (torch.stack([trial[name] for trial in saved]).double() for name in saved[0])
+    saved = [read_tensors(path, "scores", "queries", "curve", "falls", "answered") for path in trials]
+    scores, queries, curves, falls, answered = (
+        torch.stack([trial[name] for trial in saved]).double() for name in saved[0]
+    )
     by_mark = zip([*job.marks, row.queries], [*curves.mean(0).T, scores.mean(0)], strict=True)
     estimates = {mark: accuracy_estimate(values) for mark, values in by_mark}
     curve = [
@@ -57,6 +60,8 @@ def with_outcomes(row: Row, job: Job, folder: Path, trials: Sequence[Path]) -> R
         "query_precision": job.precision,
         "files": [path.relative_to(folder).as_posix() for path in trials],
     }
+    if isinstance(job.defence, Guarded):
+        results["mean_answered"] = answered.mean().item()
     if len(trials) > 1:
         results |= {"trial_deviation": scores.mean(1).std().item(), "trial_scores": scores.tolist()}
     return row.model_copy(update=results)

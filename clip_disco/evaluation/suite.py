@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from clip_disco.attacks.base import Attack
-from clip_disco.attacks.evolution import EvolutionL2, EvolutionLabels, EvolutionLabelsL2, EvolutionLinf
+from clip_disco.attacks.disguise import Disguise, DisguiseFlush, DisguiseL2, DisguiseOptimised
+from clip_disco.attacks.evolution import Evolution, EvolutionL2, EvolutionLabels, EvolutionLabelsL2, EvolutionLinf
 from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.hopskipjump import HopSkipJump
 from clip_disco.attacks.norms import Norm
@@ -29,6 +30,7 @@ from clip_disco.attacks.transfer import (
 )
 from clip_disco.config.reading import validate
 from clip_disco.defences.base import Defence
+from clip_disco.defences.guarded import Guarded
 from clip_disco.evaluation.plan import Plan
 from clip_disco.seeds import seeded
 
@@ -43,6 +45,8 @@ SUITE: dict[type[Attack], tuple[str, ...]] = {
     SparseEvo: ("plain", "eot"),
     **dict.fromkeys((TransferLinf, TransferMomentum, TransferL2, WhiteBox, WhiteBoxL2), ("plain",)),
 }
+# A guarded model meets those who know the guard. Of the other query attacks only evolution: all are soon refused.
+AGAINST_GUARD = (Disguise, DisguiseL2, DisguiseFlush, DisguiseOptimised)
 PROBED_IMAGES, PROBES, PROBE_SIZE = 4, 8, 0.01
 MOST_TIES = 0.1
 
@@ -68,6 +72,9 @@ def runs_for(plan: Plan, defence: Defence, is_coarse: bool, on_gpu: bool) -> lis
 
 def _suite(norm: Norm, defence: Defence, has_scores: bool, is_coarse: bool) -> list[tuple[type[Attack], str]]:
     kinds = [kind for kind in SUITE if kind.norm == norm]
+    if isinstance(defence, Guarded):
+        kinds = [kind for kind in kinds if issubclass(kind, Evolution) or kind.sees == "nothing"] or kinds
+        kinds = [*(kind for kind in AGAINST_GUARD if kind.norm == norm), *kinds]
     on_labels = [kind for kind in kinds if kind.sees == "labels"]
     if has_scores and not is_coarse:
         # Scores that move may still be decoys, so those that we cannot vouch for meet one attack that ignores them.
@@ -76,7 +83,10 @@ def _suite(norm: Norm, defence: Defence, has_scores: bool, is_coarse: bool) -> l
         (kind, strategy)
         for kind in kinds
         if has_scores or kind.sees != "scores"
-        for strategy in (*(SUITE[kind] if defence.is_random else ["plain"]), *defence.adaptive_strategies)
+        for strategy in (
+            *(SUITE.get(kind, ["plain"]) if defence.is_random else ["plain"]),
+            *defence.adaptive_strategies,
+        )
         if strategy not in defence.adaptive_strategies or set(strategy.split("+")) <= kind.strategies
     ]
 

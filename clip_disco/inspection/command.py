@@ -13,6 +13,7 @@ from clip_disco.data.labelled import LabelledImages
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.files import write_atomically
+from clip_disco.guard.confidence import ASKS
 from clip_disco.hardware import default_device
 from clip_disco.inspection.plots import plot_confusion, plot_diversity, plot_regions
 from clip_disco.inspection.regions import decision_regions
@@ -71,8 +72,9 @@ def _study(
 
 def _print_survey(found: Survey, settings: Inspection) -> None:
     left_out = [f"{len(found.unreadable)} unreadable images were left out."] if found.unreadable else []
+    changes = f"Within {ASKS} asks, the label changes for {found.label_changes} of the images."
     whole = [[f"Disco, {found.router}", found.accuracy], ["All particles", found.ensemble_accuracy]]
-    print_table(f"On {found.images} {settings.data.split} images", ["Model", ACCURACY], whole, left_out)
+    print_table(f"On {found.images} {settings.data.split} images", ["Model", ACCURACY], whole, [changes, *left_out])
     particles = zip(found.particle_accuracy, found.js_from_ensemble, strict=True)
     print_table(
         "Each particle",

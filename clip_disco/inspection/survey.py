@@ -12,6 +12,7 @@ from clip_disco.data.batches import Batches
 from clip_disco.defences.disco import Disco
 from clip_disco.defences.routing import SubsetRouter
 from clip_disco.diversity import divergence_from_ensemble, pairwise_divergence
+from clip_disco.guard.confidence import ASKS, label_changes
 from clip_disco.intervals import Estimate, accuracy_estimate
 from clip_disco.terminal import progress_bar
 
@@ -36,6 +37,7 @@ class Survey:
     unreadable: list[str]  # why, for each image that was left out
     router: str
     accuracy: Estimate
+    label_changes: Estimate  # the share of the images whose label is not the same in `ASKS` asks
     ensemble_accuracy: Estimate
     particle_accuracy: list[Estimate]
     subset_accuracy: list[SubsetAccuracy]
@@ -51,19 +53,19 @@ def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
     routers = [SubsetRouter(count, size, model.router.replacement, seed) for size in range(1, count + 1)]
     # A subset's draws cost no pass.
     own_draws = draws if model.needs_no_passes else min(draws, draws_for(len(batches)))
-    routed, ensemble, particles, subsets = [], [], [], []
+    routed, ensemble, particles, subsets, asked = [], [], [], [], []
     confusion: Counter[tuple[int, int]] = Counter()
     from_ensemble, pairwise = torch.zeros(count), torch.zeros(count, count)
     with progress_bar("inspecting", len(batches), "image", leave=False) as bar:
         for images, labels in batches:
             logits = model.particle_logits(images)
             routed.append(model.accuracy(images, labels, own_draws, logits))
-            answers = model.answers(images, 1, logits)[0].argmax(-1)
+            asked.append(model.answers(images, ASKS, logits).argmax(-1).cpu())
             logits, labels = logits.cpu(), labels.cpu()
             ensemble.append(is_correct(logits.mean(0), labels))
             particles.append(is_correct(logits, labels))
             subsets.append(torch.stack([router.expected_accuracy(logits, labels, draws) for router in routers]))
-            confusion.update(zip(labels.tolist(), answers.tolist(), strict=True))
+            confusion.update(zip(labels.tolist(), asked[-1][0].tolist(), strict=True))
             from_ensemble += divergence_from_ensemble(logits).sum(1)
             pairwise += pairwise_divergence(logits)
             bar.update(len(images))
@@ -74,6 +76,7 @@ def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
         unreadable=list(batches.unreadable.values()),
         router=model.routing,
         accuracy=accuracy_estimate(torch.cat(routed)),
+        label_changes=label_changes(torch.cat(asked, 1)),
         ensemble_accuracy=accuracy_estimate(torch.cat(ensemble)),
         particle_accuracy=[accuracy_estimate(scores) for scores in torch.cat(particles, dim=1)],
         subset_accuracy=[SubsetAccuracy(r.size, r.is_listable, accuracy_estimate(scores)) for r, scores in by_size],

@@ -1,21 +1,22 @@
 """The `predict` command: files and folders -> a table, CSV or JSON Lines."""
 
+import asyncio
 import csv
 import json
 import logging
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from clip_disco.config.use import PredictSettings
-from clip_disco.data.images import decode
 from clip_disco.data.walk import composed, files_below, is_image
 from clip_disco.errors import DiscoError
 from clip_disco.files import spreadsheet_text
+from clip_disco.serving.decoding import Decoders
 from clip_disco.serving.predictor import Predictor
 from clip_disco.terminal import print_table, progress_bar
 
@@ -29,7 +30,7 @@ def predict(location: str, inputs: Sequence[Path], settings: PredictSettings, mo
     predictor, failed = Predictor(location, settings, settings.seed, model), []
 
     def records() -> Iterator[Record]:
-        for record in _classified(predictor, files, settings.batch_size):
+        for record in _classified(predictor, files, settings):
             if "error" in record:
                 failed.append(record["error"])
             yield record
@@ -37,7 +38,13 @@ def predict(location: str, inputs: Sequence[Path], settings: PredictSettings, mo
     shown = 0 if settings.answer == "label" else len(predictor.classes)
     if settings.answer.startswith("top-"):
         shown = min(shown, int(settings.answer.removeprefix("top-")))
-    {"table": _print_table, "csv": _print_csv, "jsonl": _print_lines}[settings.format](records(), shown)
+    if settings.format == "csv":
+        _print_csv(records(), shown, bool(settings.min_confidence))
+    elif settings.format == "table":
+        _print_table(records(), shown)
+    else:
+        for record in records():
+            print(json.dumps(record))
     if failed:
         raise DiscoError("\n".join([f"{len(failed)} of {len(files)} files got no answer:", *failed[:20]]))
 
@@ -55,40 +62,30 @@ def _image_files(path: Path) -> list[str]:
     return list(filter(is_image, files))
 
 
-def _classified(predictor: Predictor, files: list[str], batch_size: int) -> Iterator[Record]:
-    def read(file: str) -> Tensor | DiscoError:
-        try:
-            return decode({"bytes": None, "path": file}, predictor.preprocess)
-        except DiscoError as error:
-            return error
+def _classified(predictor: Predictor, files: list[str], settings: PredictSettings) -> Iterator[Record]:
+    async def read(batch: list[str]) -> list[Tensor | DiscoError]:
+        return await asyncio.gather(*(decoders.read({"bytes": None, "path": file}) for file in batch))
 
-    is_long = len(files) > batch_size
-    with ThreadPoolExecutor() as threads, progress_bar("predicting", len(files), "image", is_long, leave=False) as bar:
-        for start in range(0, len(files), batch_size):
-            batch = files[start : start + batch_size]
-            decoded = list(threads.map(read, batch))
+    decoders, size = Decoders(predictor.preprocess, math.inf), settings.batch_size
+    with decoders, progress_bar("predicting", len(files), "image", len(files) > size, leave=False) as bar:
+        for start in range(0, len(files), size):
+            decoded = asyncio.run(read(batch := files[start : start + size]))
             pixels = [item for item in decoded if isinstance(item, Tensor)]
-            predictions = iter(predictor(pixels) if pixels else ())
+            predictions = iter(predictor(pixels, settings.draws) if pixels else ())
             for file, item in zip(batch, decoded, strict=True):
                 yield {"file": file, **(next(predictions) if isinstance(item, Tensor) else {"error": str(item)})}
             bar.update(len(batch))
 
 
-def _print_lines(records: Iterable[Record], shown: int) -> None:
-    for record in records:
-        print(json.dumps(record))
-
-
-def _print_csv(records: Iterable[Record], shown: int) -> None:
+def _print_csv(records: Iterable[Record], shown: int, may_be_unsure: bool) -> None:
     ranks = ["", *(f"_{rank}" for rank in range(2, shown + 1))]
     keys = ["label", "index", "probability"] if shown else ["label", "index"]
-    writer = csv.DictWriter(
-        sys.stdout, ["file", *(key + rank for rank in ranks for key in keys), "error"], lineterminator="\n"
-    )
+    columns = ["file", *(key + rank for rank in ranks for key in keys), *["unsure"] * may_be_unsure, "error"]
+    writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
     writer.writeheader()
     for record in records:
         for rank, score in zip(ranks, record.pop("scores", ()), strict=False):
-            record |= {key + rank: value for key, value in score.items()}
+            record = {key + rank: value for key, value in score.items()} | record  # an unsure label stays empty
         writer.writerow({key: spreadsheet_text(value) for key, value in record.items()})
 
 
@@ -98,7 +95,11 @@ def _print_table(records: Iterable[Record], shown: int) -> None:
             return ["(unreadable)", "", ""]
         first, *others = record.get("scores", [None])
         rest = ", ".join(f"{score['label']} {score['probability']:.1%}" for score in others)
-        return [record["label"], f"{first['probability']:.1%}" if first else "", rest]
+        return [
+            "(unsure)" if record.get("unsure") else record["label"],
+            f"{first['probability']:.1%}" if first else "",
+            rest,
+        ]
 
     header = ["File", "Label", "Probability", "Then"][: 2 + min(shown, 2)]
     print_table("Predictions", header, [[record["file"], *cells(record)][: len(header)] for record in records])

@@ -1,7 +1,7 @@
 """Take the images out of a request, refusing quickly whatever is past the server's limits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
 from fastapi import HTTPException, Request
@@ -9,39 +9,52 @@ from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
-from torch import Tensor
 
 from clip_disco.config.use import Serving
-from clip_disco.data.images import Preprocess, TooManyPixels, decode
-from clip_disco.errors import DiscoError
 
 
-class Places:
-    """Room for the images that are being uploaded, decoded or answered. It bounds the server's memory."""
+class Room:
+    """For the images, or their bytes, that are being uploaded, decoded or answered. It bounds the server's memory."""
 
-    def __init__(self, count: int) -> None:
-        self.free = count
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
 
     @contextmanager
-    def taken(self, count: int) -> Iterator[None]:
-        if count > self.free:
-            raise HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "1"})
-        self.free -= count
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """A function with which one request takes more. All of it is given back at the end."""
+        taken = 0
+
+        def take(count: int) -> None:
+            nonlocal taken
+            if self.used + count > self.size:
+                raise HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "1"})
+            self.used, taken = self.used + count, taken + count
+
         try:
-            yield
+            yield take
         finally:
-            self.free += count
+            self.used -= taken
 
 
-async def read_uploads(request: Request, limits: Serving) -> list[bytes]:
+class _WholeForm(MultiPartParser):
+    """Starlette takes a form that breaks off for a whole one, with its last file cut short."""
+
+    has_ended = False
+
+    def on_end(self) -> None:
+        self.has_ended = True
+
+
+async def read_uploads(request: Request, limits: Serving, take_bytes: Callable[[int], None]) -> list[bytes]:
     """The body itself, or the files of a multipart form."""
     try:
         async with asyncio.timeout(limits.upload_seconds):
-            chunks = _limited(request, limits.max_bytes)
+            chunks = _limited(request, min(limits.max_bytes, limits.max_queue_bytes), take_bytes)
             if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
                 return [b"".join([chunk async for chunk in chunks])]
             most = min(limits.max_batch, limits.max_queue)
-            form = await MultiPartParser(request.headers, chunks, max_files=most, max_fields=most).parse()  # type: ignore[arg-type]
+            parser = _WholeForm(request.headers, chunks, max_files=most, max_fields=most)  # type: ignore[arg-type]
+            form = await parser.parse()
     except TimeoutError:
         raise HTTPException(408, f"The upload took over {limits.upload_seconds:g} seconds") from None
     except ClientDisconnect:
@@ -51,12 +64,14 @@ async def read_uploads(request: Request, limits: Serving) -> list[bytes]:
         raise HTTPException(413 if message.startswith("Too many") else 400, message) from None
     files = [await value.read() for _, value in form.multi_items() if isinstance(value, UploadFile)]
     await form.close()
+    if not parser.has_ended:
+        raise HTTPException(400, "The form is cut short: its closing boundary is missing")
     if not files:
         raise HTTPException(400, "The form holds no file")
     return files
 
 
-async def _limited(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+async def _limited(request: Request, max_bytes: int, take_bytes: Callable[[int], None]) -> AsyncIterator[bytes]:
     too_large = HTTPException(413, f"A request may hold at most {max_bytes} bytes")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -64,14 +79,5 @@ async def _limited(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
     async for chunk in request.stream():
         if (size := size + len(chunk)) > max_bytes:
             raise too_large
+        take_bytes(len(chunk))
         yield chunk
-
-
-def decode_uploads(files: list[bytes], preprocess: Preprocess, max_pixels: int) -> list[Tensor]:
-    try:
-        return [
-            decode({"bytes": file, "path": None}, preprocess, f"number {n}", max_pixels)
-            for n, file in enumerate(files, 1)
-        ]
-    except DiscoError as error:
-        raise HTTPException(413 if isinstance(error, TooManyPixels) else 400, str(error)) from None
