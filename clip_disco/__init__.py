@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from clip_disco.errors import DiscoError
 
 if TYPE_CHECKING:
-    from clip_disco.api import benchmark, finetune
+    from clip_disco.api import benchmark, finetune, tune
     from clip_disco.attacks.base import Attack
     from clip_disco.defences.base import Defence
     from clip_disco.evaluation.evaluate import evaluate, score
     from clip_disco.evaluation.protect import protect
     from clip_disco.loading import load
 
-__all__ = ["Attack", "Defence", "DiscoError", "benchmark", "evaluate", "finetune", "load", "protect", "score"]
+__all__ = ["Attack", "Defence", "DiscoError", "benchmark", "evaluate", "finetune", "load", "protect", "score", "tune"]
 
 # Imported on first use, so that `--help` and recipe errors do not wait for torch.
 _HOMES = {
@@ -25,6 +25,7 @@ _HOMES = {
     "load": "loading",
     "protect": "evaluation.protect",
     "score": "evaluation.evaluate",
+    "tune": "api",
 }
 
 

@@ -16,7 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from clip_disco.config.reading import Settings, as_list, read_settings, read_values, validate
 from clip_disco.config.recipe import DataPreview, Recipe
 from clip_disco.config.shipped import find_recipe, shipped_recipes
-from clip_disco.config.study import Inspection
+from clip_disco.config.study import Inspection, Tuning
 from clip_disco.config.use import Assembly, Exchange, PredictSettings, Serving
 from clip_disco.errors import DiscoError
 from clip_disco.registry import import_object
@@ -68,6 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     finetune.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}")
     finetune.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/recipes.md")
     finetune.set_defaults(run=_finetune, memory_advice="Raise train.accumulation, or lower train.batch_size.")
+
+    tune = commands.add_parser("tune", help="choose a set's strength again, for another cost in accuracy")
+    tune.add_argument("set_dir", metavar="SET_DIR", type=Path)
+    tune.add_argument("overrides", nargs="*", metavar="key=value", help="see docs/defence.md")
+    tune.set_defaults(run=_tune)
 
     data = commands.add_parser("data", help="show the classes, counts and images that a source is read as")
     data.add_argument("source", metavar="SOURCE")
@@ -143,6 +148,15 @@ def _finetune(options: argparse.Namespace) -> None:
     from clip_disco.training.finetune import finetune
 
     finetune(recipe)
+
+
+def _tune(options: argparse.Namespace) -> None:
+    values = read_values(None, options.overrides)
+    validate(Tuning, values)
+    _start_torch()
+    from clip_disco.evaluation.tune import tune_set
+
+    tune_set(options.set_dir.expanduser(), values)
 
 
 def _attack(options: argparse.Namespace) -> None:

@@ -86,11 +86,8 @@ def evaluate(
         surrogate = _as_defence(surrogate, images[:2], ExternalSettings(), settings.batch_size)
     elif isinstance(network := defence.network, Disco) and network.particles.public_model("fp32"):
         surrogate = PublicBackbone(network.particles)
-    imitation = None
-    if settings.surrogate == "victim" or (settings.surrogate and surrogate is not None):
-        own = None if settings.surrogate == "victim" else surrogate
-        if settings.surrogate != "copy" or not isinstance(own, PublicBackbone):
-            imitation = imitate(defence, own, images, is_copy=settings.surrogate == "copy")
+    own = None if settings.surrogate == "copy" and isinstance(surrogate, PublicBackbone) else surrogate
+    imitation = imitate(defence, settings.surrogate, own, images) if settings.surrogate else None
     if reason := skip_reason(settings, defence, imitation is not None, goal.is_targeted):
         raise DiscoError(f"{settings.attack.title()} does not apply: {reason}")
 

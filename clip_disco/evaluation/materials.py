@@ -44,9 +44,10 @@ def build_defences(
         defences[row] = study.models[row] if row in study.models else materials.built(row, own.get(row))
     on_particle = [row for row, defence in defences.items() if defence.network is study.undefended]
     if study.disco and not plan.baseline and on_particle:
+        is_hardened = study.disco.particles.has_shared
+        model = "the set's shared adapter, without hardening" if is_hardened else "particle 0 of this set"
         materials.notes.append(
-            f"The model in {', '.join(on_particle)} is particle 0 of this set. "
-            f"baseline=SET_DIR names a separately trained one."
+            f"The model in {', '.join(on_particle)} is {model}. baseline=SET_DIR names a separately trained one."
         )
     return defences, materials.notes
 
@@ -109,7 +110,7 @@ class PlanMaterials:
             return LEAST_DROP
 
         def own_drop() -> float:
-            return accuracy_drop(self._validation.margins(disco.ensemble()), self._validation.margins(disco))
+            return accuracy_drop(self._validation.margins(disco.undefended()), self._validation.margins(disco))
 
         return max(LEAST_DROP, self._remembered("drop", disco, None, own_drop))
 

@@ -34,9 +34,9 @@ def decision_regions(model: Disco, images: LabelledImages, position: int, steps:
     for y in axis:
         line = model.checked((row + y * (along_y - centre)).clamp(0, 1))
         logits = model.particle_logits(line)
-        routed = model.router.answers(model.particles, line, 1, "fp32", logits)[0]
+        routed = model.answers(line, 1, logits)[0]
         lines.append(torch.stack([*logits[: len(names)], logits.mean(0), routed]).argmax(-1).cpu())
-    names += ["All particles", f"Disco, {model.router}"]
+    names += ["All particles", f"Disco, {model.routing}"]
     return Regions(images.labels[positions].tolist(), dict(zip(names, torch.stack(lines, dim=1), strict=True)))
 
 

@@ -13,10 +13,13 @@ FP32_BYTES = 4
 def measure_size(folder: Path, manifest: store.Manifest) -> dict[str, Any]:
     counts = {name: tensor.numel() for name, tensor in store.read_weights(folder, manifest).items()}
     in_head = sum(count for name, count in counts.items() if name == "head.weight")
-    own = sum(count for name, count in counts.items() if not name.startswith("head.") and not name.endswith(STATISTICS))
+    shared = sum(count for name, count in counts.items() if name.startswith("shared."))
+    trained = [name for name in counts if not name.startswith(("head.", "shared.")) and not name.endswith(STATISTICS)]
+    own = sum(counts[name] for name in trained)
     size: dict[str, Any] = {
         "particles": manifest.recipe.model.particles,
         "particle_parameters": own,
+        "shared_parameters": shared,
         "head_parameters": in_head,
         "bytes": (folder / store.MANIFEST).stat().st_size + len(store.weights_bytes(folder, manifest)),
         "overhead": {},
@@ -27,7 +30,7 @@ def measure_size(folder: Path, manifest: store.Manifest) -> dict[str, Any]:
             size["overhead"][name] = {
                 "parameters": parameters,
                 "bytes": parameters * FP32_BYTES,
-                "parameter_share": own / parameters,
+                "parameter_share": (own + shared) / parameters,
                 "storage_share": size["bytes"] / (parameters * FP32_BYTES),
             }
     return size
@@ -36,6 +39,8 @@ def measure_size(folder: Path, manifest: store.Manifest) -> dict[str, Any]:
 def print_size(size: dict[str, Any]) -> None:
     count, own = size["particles"], size["particle_parameters"]
     rows = [["One particle", f"{own // count:,}"], [f"All {count} particles", f"{own:,}"]]
+    if size["shared_parameters"]:
+        rows.append(["Shared adapter", f"{size['shared_parameters']:,}"])
     if size["head_parameters"]:
         rows.append(["Shared head", f"{size['head_parameters']:,}"])
     print_table("Size", ["Part", "Parameters"], rows, [f"The whole set takes {size['bytes'] / 1e6:.2f} MB on disk."])

@@ -50,15 +50,15 @@ def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
     count = model.particles.count
     routers = [SubsetRouter(count, size, model.router.replacement, seed) for size in range(1, count + 1)]
     # A subset's draws cost no pass.
-    own_draws = draws if isinstance(model.router, SubsetRouter) else min(draws, draws_for(len(batches)))
+    own_draws = draws if model.needs_no_passes else min(draws, draws_for(len(batches)))
     routed, ensemble, particles, subsets = [], [], [], []
     confusion: Counter[tuple[int, int]] = Counter()
     from_ensemble, pairwise = torch.zeros(count), torch.zeros(count, count)
     with progress_bar("inspecting", len(batches), "image", leave=False) as bar:
         for images, labels in batches:
             logits = model.particle_logits(images)
-            routed.append(model.router.accuracy(model.particles, images, labels, own_draws, "fp32", logits))
-            answers = model.router.answers(model.particles, images, 1, "fp32", logits)[0].argmax(-1)
+            routed.append(model.accuracy(images, labels, own_draws, logits))
+            answers = model.answers(images, 1, logits)[0].argmax(-1)
             logits, labels = logits.cpu(), labels.cpu()
             ensemble.append(is_correct(logits.mean(0), labels))
             particles.append(is_correct(logits, labels))
@@ -72,7 +72,7 @@ def survey(model: Disco, batches: Batches, draws: int, seed: int) -> Survey:
     return Survey(
         images=len(readable),
         unreadable=list(batches.unreadable.values()),
-        router=str(model.router),
+        router=model.routing,
         accuracy=accuracy_estimate(torch.cat(routed)),
         ensemble_accuracy=accuracy_estimate(torch.cat(ensemble)),
         particle_accuracy=[accuracy_estimate(scores) for scores in torch.cat(particles, dim=1)],
