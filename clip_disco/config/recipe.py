@@ -27,6 +27,7 @@ ParticleCount = Annotated[int, Field(ge=1, le=1024)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 USUAL_PASSES = 3
+HARDENED_REPULSION = 0.25  # the usual 1 costs hardened adapters accuracy, and adds no robustness
 RETIRED = ("transfer", "routed")  # sections of `train` in sets of formats 1 to 3
 OWN_LOSS = ("divdis", "divreg", "adp")  # they compare all particles on each image, which a routed pass cannot
 
@@ -274,4 +275,7 @@ class Recipe(Settings):
             views = views.model_copy(update={"mirror": self.data.augment.flip})
         # Only hardening trains adapters in a blend. Blending others can cost several points.
         policy = router.policy if router.policy != "auto" else "gated" if self.hardens_adapters else "subset"
-        return self.changed({"train.hardening.passes": self.passes, "router.policy": policy, "router.views": views})
+        keys: dict[str, Any] = {"train.hardening.passes": self.passes, "router.policy": policy, "router.views": views}
+        if self.hardens_adapters and "repulsion" not in self.train.svgd.model_fields_set:
+            keys["train.svgd.repulsion"] = HARDENED_REPULSION
+        return self.changed(keys)
