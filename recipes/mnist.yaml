@@ -28,6 +28,10 @@ train:
   svgd:
     repulsion: 1.5              # larger is more diverse and less accurate
     mix_gradients: true         # standard SVGD; adapters do better without
+  hardening:
+    passes: 1
+    norm: l2
+    epsilon: 2
 
 router:
   policy: subset

@@ -1,4 +1,4 @@
-# Five adapters on OpenAI's ViT-B/32, trained on the 8x8 digits that ship with scikit-learn.
+# Five hardened adapters on OpenAI's ViT-B/32, trained on the 8x8 digits that ship with scikit-learn.
 # Needs no data; the first run downloads the backbone (605 MB).
 #
 #   clip-disco finetune recipes/quickstart.yaml
@@ -9,6 +9,7 @@ seed: 0
 
 data:
   source: sklearn:digits
+  train_images: 720             # half of them, for a short wait
 
 model:
   backbone: ViT-B-32-quickgelu
@@ -17,7 +18,6 @@ model:
   lora:
     rank: 4
     targets: [c_fc, c_proj]
-    last_blocks: 4              # the 8 blocks below run once for all particles
   head:
     templates: ['a photo of the number: "{}".']
 
@@ -26,6 +26,8 @@ train:
   epochs: 1
   batch_size: 16                # small batches give a short run more steps
   lr: 7e-4
+  hardening:
+    passes: 2
 
 router:
   size: 2                       # adapters active at each layer

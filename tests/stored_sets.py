@@ -3,6 +3,7 @@
 from pathlib import Path
 
 FIXTURES = Path(__file__).parent / "fixtures"
+TINY_RECIPE = "data: {source: data}\noutput_dir: set"  # silent on hardening, as all recipes then were
 TINY_RUN = [
     "model={backbone: 'local-dir:backbone', particles: 3, lora: {rank: 1, last_blocks: 1}, head: {trainable: true}}",
     "data.source=data",

@@ -51,19 +51,18 @@ def test_patterns_fill_the_radius_in_many_shapes_and_follow_the_gradient():
 
 def test_hardened_particles_resist_what_the_shared_adapter_alone_does_not(tmp_path, run):
     keys = ["model.lora.last_blocks=null", "model.head.trainable=true", "train.epochs=25"]
-    finetune(tmp_path, *run, *keys, "train.hardening={epsilon: 0.2, fine_share: 0, lr: 5e-3, anchor: 1}")
+    finetune(tmp_path, *run, *keys, "train.hardening={epsilon: 0.28, lr: 5e-3, anchor: 1}")
     plain, hardened = (
         clip_disco.evaluate(
             clip_disco.load(tmp_path, router={"strength": level}, seed=0),
             PLAIN.expand(-1, -1, 32, 32),
             [0, 1, 2] * 8,
-            attack="evolution-linf",
-            epsilon=0.2,
-            queries=200,
+            attack="white-box",
+            epsilon=0.1,
         )
         for level in (0, 1)
     )
-    assert hardened.robust_accuracy > plain.robust_accuracy + 0.3
+    assert hardened.robust_accuracy > plain.robust_accuracy + 0.5
     assert min(plain.clean_accuracy, hardened.clean_accuracy) > 0.9
 
 

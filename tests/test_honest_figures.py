@@ -102,7 +102,7 @@ def test_each_set_of_a_run_meets_its_own_copy(tmp_path, clip_set, hardened_set):
     plan = ["attacks=transfer-copy", "transfer.steps=1", "surrogate.epochs=1", "images=2"]
     rows = attack(None, tmp_path, "--model", f"a={clip_set}", "--model", f"b={hardened_set}", *plan)["rows"]
     copies = [store.read_manifest(folder).recipe.passes for folder in (tmp_path / "copies").iterdir()]
-    assert sorted(copies) == [0, 3] and [row["defence"] for row in rows if not row["skipped"]] == ["a", "b"]
+    assert sorted(copies) == [0, 2] and [row["defence"] for row in rows if not row["skipped"]] == ["a", "b"]
 
 
 def test_the_suite_says_so_where_it_has_no_images_for_a_copy(tmp_path, clip_set, monkeypatch):

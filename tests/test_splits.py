@@ -11,12 +11,13 @@ import pytest
 import torch
 from helpers import FORMAT_1, RECIPE, events, finetune, refusal, weights
 from PIL import Image
-from stored_sets import FIXTURES, TINY_RUN, write_plain_colours
+from stored_sets import FIXTURES, TINY_RECIPE, TINY_RUN, write_plain_colours
 from test_data import source
 from torch.testing import assert_close
 
 import clip_disco
 from clip_disco import DiscoError, store
+from clip_disco.cli import main
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import DataPreview, DataSettings, Recipe
 from clip_disco.config.study import HeldOutData
@@ -165,10 +166,12 @@ def test_an_earlier_set_finds_its_images_beside_a_table_that_it_passed_over(data
 def test_an_earlier_releases_run_resumes_with_its_own_division(data, capsys):
     Path("cut").mkdir()
     shutil.copy(FIXTURES / "format_2" / "unfinished.safetensors", "cut/checkpoint.safetensors")
-    finetune("cut", *TINY_RUN)
+    Path("recipe.yaml").write_text(TINY_RECIPE)
+    assert main(["finetune", "recipe.yaml", "output_dir=cut", *TINY_RUN]) == 0
     assert "Resuming after step 3 of 8" in capsys.readouterr().err and held_out("cut") == expected(2)["test"]
     assert_close(weights(Path("cut")), weights(FIXTURES / "format_2"), atol=0.02, rtol=0)
-    finetune(shutil.copytree(FIXTURES / "format_2", "done"), *TINY_RUN)
+    shutil.copytree(FIXTURES / "format_2", "done")
+    assert main(["finetune", "recipe.yaml", "output_dir=done", *TINY_RUN]) == 0
     assert "already holds this recipe's finished set" in capsys.readouterr().err
 
 
