@@ -82,7 +82,9 @@ def in_postgres(url: str, vectors: Tensor) -> float:
         database.execute("CREATE EXTENSION IF NOT EXISTS vector")
         database.execute(f"CREATE TEMPORARY TABLE trial (v halfvec({vectors.shape[1]}))")
         for vector in vectors[:100].tolist():  # a scan takes as long over copies
-            database.execute("INSERT INTO trial SELECT %s::halfvec FROM generate_series(1, %s)", [str(vector), len(vectors) // 100])
+            database.execute(
+                "INSERT INTO trial SELECT %s::halfvec FROM generate_series(1, %s)", [str(vector), len(vectors) // 100]
+            )
         return milliseconds(ask, time.perf_counter)
 
 
@@ -103,7 +105,9 @@ def main() -> None:
         with TemporaryDirectory() as folder:
             guard = filled_guard(model, size, file=f"{folder}/memory")
             added, width = milliseconds(own_work(guard), time.process_time), guard.likeness.whitening.shape[1]
-        print(f"The guard with {size:,} queries: {added:.1f} ms, {added / alone:.1%} and {added / batched:.1%} of those")
+        print(
+            f"The guard with {size:,} queries: {added:.1f} ms, {added / alone:.1%} and {added / batched:.1%} of those"
+        )
     if options.redis:
         client = redis.Redis.from_url(options.redis)
         shared = milliseconds(own_work(filled_guard(model, SHARED_SIZE, redis=client)), time.perf_counter)

@@ -29,7 +29,10 @@ SUBJECT_SHARE, SENSOR_NOISE = 0.5, 0.01  # of a camera's frame: along each side,
 
 def as_frames(images: Tensor, scene: Tensor) -> Tensor:
     """Each image, shrunk, somewhere in one scene."""
-    frames, subjects = scene.repeat(len(images), 1, 1, 1), F.interpolate(images, scale_factor=SUBJECT_SHARE, mode="area")
+    frames, subjects = (
+        scene.repeat(len(images), 1, 1, 1),
+        F.interpolate(images, scale_factor=SUBJECT_SHARE, mode="area"),
+    )
     height, width = subjects.shape[2:]
     for frame, subject in zip(frames, subjects, strict=True):
         top, left = (int(torch.randint(room, ())) for room in (scene.shape[1] - height, scene.shape[2] - width))

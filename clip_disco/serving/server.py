@@ -92,7 +92,11 @@ def create_app(service: Service, settings: Serving, keys: Keys) -> FastAPI:
     app.add_middleware(Monitor, metrics=metrics, has_log=settings.access_log)
     for error in (Unavailable, RedisError):
         app.add_exception_handler(error, _unavailable)
-    about: dict = {"set": saved_digest(service.predictor.model.folder), "version": app.version, "guard": bool(service.guard)}
+    about: dict = {
+        "set": saved_digest(service.predictor.model.folder),
+        "version": app.version,
+        "guard": bool(service.guard),
+    }
 
     async def identify(
         request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
