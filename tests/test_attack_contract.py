@@ -155,7 +155,7 @@ def test_it_breaks_a_linear_model_near_the_least_distance_and_not_by_luck(attack
     radius = round(slack * model.least(norm)) if norm == "l0" else slack * model.least(norm)
     images, settings = grey(*[128 / 255] * 4, shape=shape), {"attack": attack, "epsilon": radius, "quantize": quantize}
     assert evaluate(model, images, zeros(4), queries=1500, surrogate=model, **settings).robust_accuracy == 0
-    if KINDS[attack].sees != "nothing" and attack != "pbo":
+    if not KINDS[attack].surrogate:
         assert evaluate(model, images, zeros(4), queries=2, **settings).robust_accuracy == 1
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.nn import functional as F
 
 from clip_disco.attacks.base import Attack
 from clip_disco.attacks.bases import tiles
@@ -17,6 +18,7 @@ from clip_disco.config.reading import OneOrMore
 GROWTH, SHRINKING, MOST_STRENGTH = 0.06, 0.03, 1.5
 ENOUGH_ANSWERS = 3  # under one disguise; fewer teach little, as the first only shows what the disguise itself does
 ANSWERS_TO_MOVE, FORGETTING = 300, 0.001  # the probes' centre follows the estimate once that is worth following
+ANSWERS_FOR_EACH_CELL, COARSE_WEIGHT = 2, 0.25
 TRIES_SHARE, REFUSALS_TO_GIVE_UP, TRIES_NOISE = 0.1, 2, 0.1
 KEPT_DESCRIPTORS, SHARPNESS = 64, 20.0
 
@@ -120,6 +122,8 @@ class _Search:
         self._try(oracle.spent + tries)
         while len(indices := self._before(end - min(tries, REFUSALS_TO_GIVE_UP))):
             self._probe(indices)
+            if self.answers[indices].median() > ANSWERS_FOR_EACH_CELL * self.slopes[0].numel():
+                self._refine()
         self._try(end)
 
     def hidden(self, indices: Tensor, images: Tensor) -> Tensor:
@@ -173,6 +177,12 @@ class _Search:
         learnt = indices[self.slopes[indices].flatten(1).any(1)]
         if len(learnt):
             self.oracle.best[learnt] = self._result(learnt, -self.slopes[learnt])
+
+    def _refine(self) -> None:
+        """Few answers suit a coarse grid. Where a guard lets many through, they pay for a finer one."""
+        if (finer := self.basis.finer()) != self.basis:
+            self.basis, self.slopes = finer, COARSE_WEIGHT * F.interpolate(self.slopes, finer.grid[1:], mode="bilinear")
+            self.counts, self.mean_patterns = torch.zeros_like(self.counts), torch.zeros_like(self.slopes)
 
     def _change_disguise(self, indices: Tensor) -> None:
         rng, count, photos = self.rng, len(indices), self.oracle.gate.photos

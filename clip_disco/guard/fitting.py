@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sized
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,17 +10,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from clip_disco.config.use import GuardFitting
+from clip_disco.data.batches import Batches
+from clip_disco.data.splits import Splits
 from clip_disco.defences.base import Defence
 from clip_disco.errors import DiscoError
 from clip_disco.guard.confidence import ASKS, fit_temperature, label_changes
 from clip_disco.guard.features import Features
-from clip_disco.guard.likeness import FEWEST_IMAGES, Likeness
-from clip_disco.guard.stored import Fitted, save_fitted
+from clip_disco.guard.likeness import FEWEST_IMAGES, Likeness, TooFewImages
+from clip_disco.guard.stored import GUARD, Fitted, read_fitted, save_fitted
+from clip_disco.loading import load
 from clip_disco.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-GUARD_IMAGES, VALIDATION_IMAGES = 2000, 500  # the most that are worth their passes
+VALIDATION_IMAGES = 500  # the most that are worth their passes
 ENOUGH_IMAGES = 500
 REPEATED_IMAGES = 100
 BATCH = 32
@@ -27,6 +32,23 @@ BATCH = 32
 
 class Images(Sized, Iterable[tuple[Tensor, Tensor]], Protocol):
     """Batches of pixels and labels."""
+
+
+def fit_after_training(folder: Path, splits: Splits, device: torch.device) -> None:
+    """Unless the folder has a guard for this very set. The set is of use without one, so too few images only warn."""
+    with suppress(DiscoError):
+        if read_fitted(folder):
+            return
+    model = load(folder, device=device)
+    images, validation = (
+        Batches(role.first(most), model.preprocess, device)
+        for role, most in ((splits.train, GuardFitting().images), (splits.validation, VALIDATION_IMAGES))
+    )
+    try:
+        fit_and_save(folder, model, images, validation)
+    except TooFewImages as error:
+        (folder / GUARD).unlink(missing_ok=True)
+        log.warning("%s, so this set has none", error)
 
 
 @torch.no_grad()
@@ -56,7 +78,7 @@ def fit_likeness(model: Defence, images: Images) -> Likeness:
             values.append(features.read(model, batch).cpu())
             bar.update(len(batch))
     if not features:
-        raise DiscoError(f"The guard needs {FEWEST_IMAGES} images or more, and has none")
+        raise TooFewImages(f"The guard needs {FEWEST_IMAGES} images or more, and has none")
     return Likeness.fit(features, torch.cat(values))
 
 

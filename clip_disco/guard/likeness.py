@@ -23,6 +23,10 @@ COMMON_SHARE, RARE_SHARE, RARE_PAIRS = 1e-2, 1e-4, 30  # the tail is drawn throu
 COPY = 0.95  # a cosine that means the same picture, whatever the data
 
 
+class TooFewImages(DiscoError):
+    pass
+
+
 @dataclass(frozen=True)
 class Likeness:
     features: Features
@@ -39,7 +43,7 @@ class Likeness:
         """On the [images, values] features of honest images, in a random order."""
         values = values.cpu().double().unique(dim=0)
         if len(values) < FEWEST_IMAGES:
-            raise DiscoError(f"The guard needs {FEWEST_IMAGES} different images or more, and has {len(values)}")
+            raise TooFewImages(f"The guard needs {FEWEST_IMAGES} different images or more, and has {len(values)}")
         # Whitening makes its own images look less alike than new ones, so the tail is measured on the other half.
         own, others = values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))].chunk(2)
         # What honest images never vary is neither magnified nor kept, or a little noise there would hide a probe.
