@@ -2,7 +2,7 @@
 
 python benchmarks/guard_streams.py SET_DIR SOURCE [--images N] [--camera]
 
-Images that the guard was fitted on would flatter it, so they are counted apart.
+SOURCE needs a training split and another. The held-out images come last, and are also counted apart.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def as_frames(images: Tensor, scene: Tensor) -> Tensor:
 
 
 def report(name: str, verdicts: list[bool]) -> None:
-    print(f"{name}: {sum(verdicts)} of {len(verdicts)} refused, {accuracy_estimate(torch.tensor(verdicts).double())}")
+    share = accuracy_estimate(torch.tensor(verdicts).double())
+    print(f"{name}: {sum(verdicts)} of {len(verdicts)} refused, {share.mean:.3%} ({share.low:.3%} to {share.high:.3%})")
 
 
 def refusals(likeness: Likeness, values: Tensor) -> list[bool]:
@@ -61,9 +62,11 @@ def main() -> None:
     likeness, blacklight = clip_disco.Guard(model).likeness, Blacklight()
     parts, hashed, scene = [], list[bool](), None
     splits = open_source(SourceSettings(source=options.source)).splits
-    for name in sorted(splits, key=lambda name: name == "train"):  # held-out images first, then the last of the others
-        images = shuffled(splits[name]).take(slice(None, None, -1)).first(options.images - len(hashed))
-        for pixels, _ in Batches(images, model.preprocess, torch.device("cpu")) if len(images) else ():
+    held_out = shuffled(max((images for name, images in splits.items() if name != "train"), key=len)).first(options.images)
+    # The guard was fitted on the first of the training images, so the last are sent.
+    earlier = shuffled(splits["train"]).take(slice(None, None, -1)).first(options.images - len(held_out))
+    for images in filter(len, (earlier, held_out)):
+        for pixels, _ in Batches(images, model.preprocess, torch.device("cpu")):
             scene = pixels[0] if scene is None else scene
             pixels = as_frames(pixels, scene) if options.camera else pixels
             parts += [likeness.features.read(model, batch) for batch in pixels.split(BATCH)]
@@ -75,9 +78,7 @@ def main() -> None:
         own, later = values.chunk(2)
         report("The guard, fitted on earlier frames", refusals(Likeness.fit(likeness.features, own), later))
     else:
-        fitted = torch.cat([likeness.references, likeness.traffic]).float()
-        is_new = (likeness.describe(values) @ fitted.T).amax(1) < likeness.ceiling
-        report("The guard, on images that it was not fitted on", torch.tensor(verdicts)[is_new].tolist())
+        report("The guard, on the held-out images alone", verdicts[-len(held_out) :])
 
 
 if __name__ == "__main__":
