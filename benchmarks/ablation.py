@@ -22,7 +22,7 @@ from clip_disco.config.study import HeldOutData
 from clip_disco.data.batches import Batches
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.intervals import accuracy_estimate
-from clip_disco.models.backbone import LOCAL, LOCAL_WEIGHTS
+from clip_disco.models.identity import LOCAL, LOCAL_WEIGHTS
 from clip_disco.terminal import print_table
 
 BACKBONE = "ViT-B-32-quickgelu"

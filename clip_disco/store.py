@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,13 @@ from clip_disco.data.images import Preprocess
 from clip_disco.data.seen import SeenImages
 from clip_disco.errors import DiscoError
 from clip_disco.files import write_atomically
+from clip_disco.models.adapters import AdapterParticles
 from clip_disco.models.base import Particles
 from clip_disco.models.cnn import CnnParticles
-from clip_disco.models.identity import BackboneIdentity
+from clip_disco.models.head import Head
+from clip_disco.models.identity import LOCAL, Backbone, BackboneIdentity, PlainLayout
+from clip_disco.models.plain_tower import open_plain, plain_layout
+from clip_disco.models.tower import Tower
 
 FORMAT_VERSION = 4
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
@@ -38,6 +41,7 @@ class Manifest(Settings):
     classes: list[str]
     preprocess: Preprocess
     backbone: BackboneIdentity | None
+    plain: PlainLayout | None = None  # where the backbone can be opened without open_clip
     data_digest: str
     weights_sha256: str
     seen: SeenImages | None = None  # without it, the images were divided by their order, as in versions 1 and 2
@@ -66,6 +70,7 @@ def save_set(
         classes=particles.classes,
         preprocess=particles.preprocess,
         backbone=getattr(particles, "identity", None),
+        plain=plain_layout(particles.tower, particles.repository) if isinstance(particles, AdapterParticles) else None,
         data_digest=data_digest,
         weights_sha256=hashlib.sha256(weights).hexdigest(),
         seen=seen,
@@ -168,7 +173,7 @@ def with_pretrained(model: Any, pretrained: str | None) -> Any:
     """A recipe's model, with its backbone's weights where they are now."""
     if not isinstance(model, AdapterModel):
         return model
-    from clip_disco.models.backbone import LOCAL, with_absolute_paths  # imports open_clip
+    from clip_disco.models.backbone import with_absolute_paths  # imports open_clip
 
     if pretrained:
         pretrained = str(Path(pretrained).expanduser())
@@ -181,17 +186,19 @@ def with_pretrained(model: Any, pretrained: str | None) -> Any:
 
 def empty_adapters(manifest: Manifest, state: dict[str, Tensor], pretrained: str | None) -> Particles:
     """On the manifest's backbone, with a head of the shape of the one in `state`."""
-    # open_clip takes seconds to import, and sets of CNNs do without it.
-    from clip_disco.models.adapters import AdapterParticles
-    from clip_disco.models.backbone import load_backbone
-    from clip_disco.models.head import Head
-
     model = manifest.recipe.model
     if not isinstance(model, AdapterModel) or manifest.backbone is None or "head.weight" not in state:
         raise DiscoError(f"{MANIFEST} describes adapters, but the set has no backbone fingerprint or no head")
-    backbone = load_backbone(with_pretrained(model, pretrained))
-    manifest.backbone.check_same(backbone.identity)
+    plain = None if pretrained else manifest.plain
+    tower: Tower | None = open_plain(model, plain, manifest.backbone) if plain else None
+    repository = plain.repository if plain else None
+    if tower is None:
+        from clip_disco.models.backbone import load_backbone  # open_clip takes seconds to import
+
+        loaded = load_backbone(with_pretrained(model, pretrained))
+        manifest.backbone.check_same(loaded.identity)
+        tower, repository = loaded.tower, None if pretrained else loaded.repository
     # Weights from a bare file come without their tag's preprocessing, so the recorded one stands.
-    backbone = replace(backbone, preprocess=manifest.preprocess, identity=manifest.backbone)
+    backbone = Backbone(model.backbone, None, tower, manifest.preprocess, manifest.backbone, repository)
     head = Head(torch.empty(len(manifest.classes), state["head.weight"].shape[-1]), scale=1.0)
     return AdapterParticles(backbone, model, manifest.classes, head, has_shared(state))

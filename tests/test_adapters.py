@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from clip_disco import DiscoError
 from clip_disco.config.recipe import AdapterModel
 from clip_disco.models.backbone import check_backbone, load_backbone
+from clip_disco.models.first_head import zero_shot_head
 from clip_disco.models.gates import fixed_gates
-from clip_disco.models.head import zero_shot_head
 
 
 def timm_tower(name, pool, **options):

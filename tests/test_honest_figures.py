@@ -69,9 +69,12 @@ def test_transfer_averages_over_the_noise_that_the_defence_adds():
 
 def test_a_surrogate_gets_the_victims_router_and_its_feature_noise_only_where_that_fits(gated_set):
     disco, images = clip_disco.load(gated_set), torch.rand(2, 3, 32, 32)
-    assert imitate(disco, disco.ensemble(), images).defended.routing == disco.routing
+    assert imitate(disco, "given", disco.ensemble(), images).defended.routing == disco.routing
     rf, other = FeatureNoise(disco.first_particle(), 0.1), Plain(lambda batch: batch.mean((2, 3)))
-    assert imitate(rf, disco.ensemble(), images).defended.is_random and imitate(rf, other, images).defended is other
+    assert (
+        imitate(rf, "given", disco.ensemble(), images).defended.is_random
+        and imitate(rf, "given", other, images).defended is other
+    )
 
 
 def test_the_attackers_copy_has_its_own_seed_and_images_and_is_kept(tmp_path, cnn_set, colours, monkeypatch, capsys):
@@ -102,14 +105,14 @@ def test_each_set_of_a_run_meets_its_own_copy(tmp_path, clip_set, hardened_set):
     plan = ["attacks=transfer-copy", "transfer.steps=1", "surrogate.epochs=1", "images=2"]
     rows = attack(None, tmp_path, "--model", f"a={clip_set}", "--model", f"b={hardened_set}", *plan)["rows"]
     copies = [store.read_manifest(folder).recipe.passes for folder in (tmp_path / "copies").iterdir()]
-    assert sorted(copies) == [0, 2] and [row["defence"] for row in rows if not row["skipped"]] == ["a", "b"]
+    assert sorted(copies) == [0, 2] and [row["defence"] for row in rows if not row["reason"]] == ["a", "b"]
 
 
 def test_the_suite_says_so_where_it_has_no_images_for_a_copy(tmp_path, clip_set, monkeypatch):
     monkeypatch.setattr("clip_disco.evaluation.planning.attackers_images", lambda *given: None)
     plan = ["attacks=null", "defences=disco", "epsilons=0.01", "queries=4", "images=1", "transfer.steps=1"]
     rows = {row["attack"]: row for row in attack(clip_set, tmp_path, *plan)["rows"]}
-    assert "validation images" in rows["transfer-copy"]["skipped"] and not rows["transfer"]["skipped"]
+    assert "validation images" in rows["transfer-copy"]["reason"] and not rows["transfer"]["reason"]
 
 
 def test_a_surrogate_whose_weights_file_changed_is_not_taken_from_the_cache(tmp_path, cnn_set, monkeypatch):

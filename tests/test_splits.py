@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import FORMAT_1, RECIPE, events, finetune, refusal, weights
+from helpers import FORMAT_1, RECIPE, UNDEFENDED, events, finetune, refusal, weights
 from PIL import Image
 from stored_sets import FIXTURES, TINY_RECIPE, TINY_RUN, write_plain_colours
 from test_data import source
@@ -182,6 +182,7 @@ def test_a_set_goes_on_with_more_images_and_a_new_class(data, version, capsys):
     for index in range(8):
         Image.new("L", (4, 4), index).save(more / "black" / f"{index}.pgm")
     run = [*TINY_RUN, "data.source=more", f"init_from={parent}", "train.max_steps=1", "train.lr=1e-9"]
+    run += UNDEFENDED
     child = finetune(Path("child"), *run)
     logits = clip_disco.load(child).particle_logits(IMAGES)
     assert store.read_manifest(child).classes == ["blue", "green", "red", "black"]

@@ -13,8 +13,9 @@ from clip_disco.config.recipe import AdapterModel, Recipe
 from clip_disco.defences.disco import Disco
 from clip_disco.defences.routing import GatedRouter, SubsetRouter
 from clip_disco.models.adapters import AdapterParticles
-from clip_disco.models.backbone import Backbone, load_backbone
+from clip_disco.models.backbone import load_backbone
 from clip_disco.models.head import Head
+from clip_disco.models.identity import Backbone
 from races.peft_peer import BareTower, Peft
 from races.steps import own_step, random_batch
 from races.timing import DEVICE, Line, Options, compared, peak_rate, race

@@ -3,13 +3,15 @@
 import base64
 import zlib
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from clip_disco.config.reading import Settings
-from clip_disco.data.labelled import LabelledImages
 from clip_disco.errors import DiscoError
+
+if TYPE_CHECKING:  # it imports `datasets`, which a set that only answers does without
+    from clip_disco.data.labelled import LabelledImages
 
 BITS = 6_800_000  # with the adapters and head of 1,000 classes, still under 1% of ViT-B/32's checkpoint
 PROBES = 4
@@ -25,7 +27,7 @@ class SeenImages(Settings):
     pinned: bool = False  # whether roles come from here, as the dividing rule gives others
 
     @classmethod
-    def of(cls, roles: dict[str, LabelledImages], earlier: Self | None = None, pinned: bool = False) -> Self:
+    def of(cls, roles: dict[str, "LabelledImages"], earlier: Self | None = None, pinned: bool = False) -> Self:
         """No held-out image may be a training image, here or in `earlier`."""
         bits = earlier._filter() if earlier else np.zeros(BITS, bool)
         for role, images in roles.items():
@@ -34,7 +36,7 @@ class SeenImages(Settings):
         cleared = held_out[bits[_places(held_out, "train")].all(0)][:MOST_CLEARED]
         return cls(bits=_packed(np.packbits(bits)), cleared=_packed(cleared.astype("<u8")), pinned=pinned)
 
-    def has(self, images: LabelledImages, role: str) -> np.ndarray:
+    def has(self, images: "LabelledImages", role: str) -> np.ndarray:
         found = self._filter()[_places(images.keys(), role)].all(0)
         return found & ~np.isin(images.keys(), _unpacked(self.cleared, "<u8")) if role == "train" else found
 

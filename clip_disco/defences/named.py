@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.transforms import Normalize
 
 from clip_disco.data.class_names import imagenet_synsets_for
 from clip_disco.data.images import Preprocess
@@ -66,8 +65,9 @@ def _from_factory(name: str) -> nn.Module:
 
 
 def _from_timm(name: str) -> Pretrained:
-    import timm  # slow to import
+    import timm  # slow to import, as is torchvision
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    from torchvision.transforms import Normalize
 
     try:
         network = timm.create_model(name.removeprefix("timm/"), pretrained=True)
@@ -104,6 +104,7 @@ def _is_from_transformers(model: Any) -> bool:
 
 
 def _with_processor(network: Any) -> Pretrained:
+    from torchvision.transforms import Normalize
     from transformers import AutoImageProcessor
 
     try:

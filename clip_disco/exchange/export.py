@@ -18,7 +18,7 @@ from clip_disco.errors import DiscoError
 from clip_disco.exchange.layout import CONFIG, DESCRIPTION, HEAD, PREFIX, WEIGHTS, Site, by_subfolder, sites
 from clip_disco.files import new_folder
 from clip_disco.models.adapters import AdapterParticles
-from clip_disco.models.backbone import LOCAL
+from clip_disco.models.identity import LOCAL
 
 
 def export_set(location: str, out: Path, settings: Exchange) -> None:

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from clip_disco.answers import Model
 from clip_disco.config.recipe import AdapterModel, Precision
-from clip_disco.models.backbone import Backbone
 from clip_disco.models.base import NO_HOOKS, Hooks, Particles
 from clip_disco.models.gates import Gates, fixed_gates
 from clip_disco.models.head import Head
+from clip_disco.models.identity import Backbone
 from clip_disco.models.kernels.cuda_graphs import padded
 from clip_disco.models.kernels.prepared import running_dtype
 from clip_disco.models.lora import LoraPair, StackedLora
@@ -35,7 +35,7 @@ class AdapterParticles(Particles):
         self, backbone: Backbone, model: AdapterModel, classes: list[str], head: Head, has_shared: bool = False
     ) -> None:
         super().__init__(model.particles, classes, backbone.preprocess)
-        self.identity = backbone.identity
+        self.identity, self.repository = backbone.identity, backbone.repository
         self.tower = backbone.tower
         self.head = head
         self.register_buffer("mean", torch.tensor(self.identity.mean)[:, None, None])

@@ -1,8 +1,6 @@
 """Load an OpenCLIP model, and identify its image tower."""
 
-import hashlib
 import logging
-from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -16,25 +14,13 @@ from clip_disco.config.recipe import AdapterModel, Network
 from clip_disco.data.images import Preprocess
 from clip_disco.errors import DiscoError
 from clip_disco.models.clip_tower import ClipTower
-from clip_disco.models.identity import BackboneIdentity
+from clip_disco.models.identity import HUB, LOCAL, LOCAL_WEIGHTS, Backbone, BackboneIdentity, fingerprint
 from clip_disco.models.timm_tower import TimmTower
-from clip_disco.models.tower import Tower
 
 log = logging.getLogger(__name__)
 
-LOCAL, HUB = "local-dir:", "hf-hub:"
 OPENAI = "openai"
-LOCAL_WEIGHTS = "open_clip_model.safetensors"
 TIMM_VITS = ("vit", "eva", "naflexvit")  # how the names of timm's ViT families start
-
-
-@dataclass(frozen=True)
-class Backbone:
-    name: str
-    clip: Any  # both towers
-    tower: Tower
-    preprocess: Preprocess
-    identity: BackboneIdentity
 
 
 def with_absolute_paths(model: AdapterModel) -> AdapterModel:
@@ -145,17 +131,18 @@ def load_backbone(model: AdapterModel) -> Backbone:
         interpolation="bilinear" if pixels["interpolation"] == "bilinear" else "bicubic",
     )
     identity = BackboneIdentity(
-        weights=_fingerprint(clip.visual),
+        weights=fingerprint(clip.visual),
         activation=tower.activation(),
         mean=pixels["mean"],
         std=pixels["std"],
         tower_parameters=sum(weight.numel() for weight in clip.visual.parameters()),
         checkpoint_parameters=sum(weight.numel() for weight in clip.parameters()),
     )
-    return Backbone(model.backbone, clip, tower, preprocess, identity)
+    return Backbone(model.backbone, clip, tower, preprocess, identity, _repository(model))
 
 
-def _fingerprint(visual: torch.nn.Module) -> str:
-    """From the values alone, so that it survives open_clip renaming or reordering its layers."""
-    digests = (hashlib.sha256(weight.contiguous().numpy().data).digest() for weight in visual.parameters())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+def _repository(model: AdapterModel) -> str | None:
+    """On the Hugging Face Hub, where the weights come from there."""
+    if ":" in model.backbone:
+        return model.backbone.removeprefix(HUB) if model.backbone.startswith(HUB) else None
+    return open_clip.get_pretrained_cfg(model.backbone, model.pretrained or "").get("hf_hub", "").rstrip("/") or None

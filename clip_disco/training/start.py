@@ -69,7 +69,7 @@ def _new_adapters(
     # open_clip takes seconds to import, and CNNs do without it.
     from clip_disco.models.adapters import AdapterParticles
     from clip_disco.models.backbone import load_backbone
-    from clip_disco.models.head import class_mean_head, zero_shot_head
+    from clip_disco.models.first_head import class_mean_head, zero_shot_head
 
     words = [] if model.head.trainable else class_words(classes, model.head.descriptions)
     backbone = load_backbone(model)
