@@ -30,6 +30,7 @@ from clip_disco.models.tower import Tower
 
 FORMAT_VERSION = 4
 MANIFEST, WEIGHTS, METRICS = "set.json", "particles.safetensors", "metrics.jsonl"
+GUARD = "guard.safetensors"
 # Two files cannot be replaced in one step. Until the new manifest is in place, the old one finds its weights here.
 OLD_WEIGHTS = "particles.old.safetensors"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
@@ -99,7 +100,9 @@ def locate(location: str | Path) -> Path:
     name, _, revision = location.partition("@")
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=[MANIFEST, WEIGHTS])
+            huggingface_hub.snapshot_download(
+                name, revision=revision or None, allow_patterns=[MANIFEST, WEIGHTS, GUARD]
+            )
         )
     except Exception as error:  # the Hub client passes on the errors of its HTTP library
         raise DiscoError(f"{location} is not a folder, and did not load from the Hugging Face Hub: {error}") from None

@@ -1,4 +1,4 @@
-"""The data and the recipe behind the sets in fixtures/format_2 and format_3."""
+"""The data and the recipe behind the sets in fixtures/format_2 to format_4."""
 
 from pathlib import Path
 

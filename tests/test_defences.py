@@ -109,7 +109,9 @@ def test_rbc_is_the_majority_of_its_votes():
     assert vote.accuracy(grey(*[0.45] * 100, shape=(1, 1, 1)), zeros(100), 50).mean() == pytest.approx(
         majority, abs=0.02
     )
-    assert not vote.gives_scores and vote.answers(grey(0.1, 0.9), 1).tolist() == [[0, 1]]
+    shares = vote(grey(0.1, 0.9, *[0.45] * 200, shape=(1, 1, 1))).exp()
+    assert shares[:2].argmax(1).tolist() == [0, 1] and shares[:2].amax(1).tolist() == [1, 1]
+    assert shares[2:, 0].mean() == pytest.approx(0.6, abs=0.03)
 
 
 @pytest.mark.parametrize("is_sine", [False, True])

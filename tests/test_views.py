@@ -107,6 +107,13 @@ def test_a_stored_set_answers_as_its_own_release_did(version):
     assert not model.views
 
 
+def test_a_hardened_set_of_format_4_opens_whole():
+    folder = FIXTURES / "format_4"
+    model = clip_disco.load(folder, seed=7, pretrained=FORMAT_1 / "backbone")
+    assert_close(model(IMAGES), torch.tensor(json.loads((folder / "answers.json").read_text())), atol=1e-3, rtol=0)
+    assert model.routing == "gated 2 of 3, views, strength 0.5" and model.particles.has_shared
+
+
 def test_a_protection_of_version_1_answers_as_it_did(tmp_path):
     folder = shutil.copytree(FIXTURES / "protected_1", tmp_path / "set")
     model = clip_disco.load(folder, seed=7, model=lambda images: 10 * images.mean((2, 3)))

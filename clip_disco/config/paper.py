@@ -36,6 +36,17 @@ class Index(Settings):
     experiments: list[Experiment]
 
 
+class PublishedTable(Settings):
+    recipe: PaperRecipe
+    attack: Text
+    radii: list[float]
+    figures: dict[str, list[float]]  # for each row, in percent
+
+
+class Published(Settings):
+    tables: dict[str, list[PublishedTable]]
+
+
 class Reproduction(Settings):
     output_dir: Text = "runs/paper"
     recipes: OneOrMore[PaperRecipe] | None = None

@@ -105,11 +105,10 @@ class CubeNoise(AddedNoise):
 
 
 class RegionVote(NoiseSource):
-    """RBC (Cao and Gong, ACSAC 2017): the commonest label of `votes` voters."""
+    """RBC (Cao and Gong, ACSAC 2017): the commonest label of `votes` voters. Its scores are their shares."""
 
     name = "rbc"
     strengths = CubeNoise.strengths
-    gives_scores = False
     inner: CubeNoise
 
     def __init__(self, inner: CubeNoise, votes: int) -> None:
@@ -121,13 +120,12 @@ class RegionVote(NoiseSource):
         return materials.calibrated(cls(CubeNoise(materials.undefended), materials.votes))
 
     def forward(self, images: Tensor) -> Tensor:
-        majority = self.votes // 2 + 1
-        first = predicted(self.inner.answers(images, majority))
-        winners, disputed = first[0].clone(), (first != first[0]).any(0)
-        if disputed.any() and self.votes > majority:  # elsewhere the remaining votes could change nothing
-            rest = predicted(self.inner.answers(images[disputed], self.votes - majority))
-            winners[disputed] = torch.cat([first[:, disputed], rest]).mode(0).values
-        return winners
+        answers = self.inner.answers(images, self.votes)
+        if not self.gives_scores:  # then the number of classes is unknown
+            return answers.mode(0).values
+        ballots = predicted(answers)[..., None] == torch.arange(answers.shape[-1], device=answers.device)
+        # A class without votes gets half of one, so that its score is finite.
+        return (ballots.sum(0).clamp_min(0.5) / self.votes).log()
 
     def with_strength(self, strength: float) -> Self:
         return type(self)(self.inner.with_strength(strength), self.votes)

@@ -20,6 +20,12 @@ TIMEOUT = urllib3.Timeout(connect=10, read=300)
 RETRIES = urllib3.Retry(
     total=10, connect=3, status_forcelist=(429, 502, 503, 504), allowed_methods=None, backoff_factor=0.5
 )
+LONGEST_WAIT = 600  # seconds; a guard asks for a day
+ADVICE = {
+    401: f" Put its key in {API_KEY}.",
+    413: " Lower batch_size.",
+    429: " If the server is yours, attack its set with defences=guarded, or serve it with guard.enabled=false.",
+}
 
 
 def is_url(name: Any) -> bool:
@@ -75,7 +81,8 @@ class RemoteModel:
                     retry = retry.increment("POST", error=error)
                     retry.sleep()
                 else:
-                    if not retry.is_retry("POST", response.status):
+                    is_for_long = (retry.get_retry_after(response) or 0) > LONGEST_WAIT
+                    if is_for_long or not retry.is_retry("POST", response.status):
                         break
                     retry = retry.increment("POST", response=response)
                     retry.sleep(response)
@@ -83,9 +90,13 @@ class RemoteModel:
         except urllib3.exceptions.MaxRetryError as error:
             raise DiscoError(f"{shown_url(self._url)} gave no answer in several tries: {error.reason}") from None
         if response.status != 200:
-            advice = {401: f" Put its key in {API_KEY}.", 413: " Lower batch_size."}.get(response.status, "")
+            advice = ADVICE.get(response.status, "")
             raise DiscoError(f"{shown_url(self._url)} answered {response.status}: {response.data[:200]!r}.{advice}")
-        return response.json()["predictions"]
+        answers = response.json()["predictions"]
+        if failed := next((answer for answer in answers if "error" in answer or answer.get("unsure")), None):
+            advice = ADVICE.get(failed.get("status"), "")
+            raise DiscoError(f"{shown_url(self._url)} gave no label: {failed!r:.200}.{advice}")
+        return answers
 
 
 def _png(image: Tensor) -> bytes:

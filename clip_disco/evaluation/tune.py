@@ -12,9 +12,12 @@ from clip_disco import store
 from clip_disco.calibration import FEWEST_IMAGES
 from clip_disco.config.reading import validate
 from clip_disco.config.study import Tuning
+from clip_disco.config.use import GuardFitting
 from clip_disco.errors import DiscoError
+from clip_disco.evaluation.fit_guard import fit_folder
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.files import sole_writer, write_atomically
+from clip_disco.guard.stored import GUARD
 from clip_disco.hardware import resolve_precision
 from clip_disco.loading import with_router
 from clip_disco.training.measure import HeldOut
@@ -64,6 +67,8 @@ def tune_set(folder: Path, keys: Mapping[str, Any]) -> float:
                 folder / store.METRICS: log + "".join(json.dumps(event) + "\n" for event in events).encode(),
             }
         )
+    if (folder / GUARD).exists():  # it reads the features of the served pass
+        fit_folder(folder, GuardFitting(data=settings.data, pretrained=settings.pretrained))
     assert recipe.router.strength is not None
     print(f"{folder} now answers at router.strength={recipe.router.strength:.3g}")
     return recipe.router.strength

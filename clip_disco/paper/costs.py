@@ -5,6 +5,7 @@ import statistics
 import timeit
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,8 +22,8 @@ ANY_NOISE = 0.01  # its level does not change its cost
 
 
 @torch.no_grad()
-def cost_table(measurements: Sequence[Measurement]) -> Table:
-    device, rows = default_device(), []
+def cost_table(measurements: Sequence[Measurement]) -> tuple[Table, list[dict[str, Any]]]:
+    device, records = default_device(), []
     for found in measurements:
         assert found.baseline
         for folder in (found.baseline, Path(found.recipe.output_dir)):
@@ -32,14 +33,21 @@ def cost_table(measurements: Sequence[Measurement]) -> Table:
             if folder == found.baseline:
                 noisy = {"rnd": InputNoise(model, ANY_NOISE), "rf": FeatureNoise(model, ANY_NOISE)}
                 defences = {"single": model, **noisy}
-            seconds = json.loads((folder / store.METRICS).read_text().splitlines()[-1])["seconds"]
-            weights = sum(weight.numel() for group in model.particles.weight_groups() for weight in group)
-            stored = [f"{seconds:,.0f}", f"{weights:,}", f"{(folder / store.WEIGHTS).stat().st_size / 1e6:.2f}"]
-            rows += [[folder.name, name, *stored, _milliseconds(defence, image)] for name, defence in defences.items()]
+            events = map(json.loads, (folder / store.METRICS).read_text().splitlines())
+            stored = {
+                "training_seconds": max(event.get("seconds", 0) for event in events),
+                "trained_weights": sum(weight.numel() for group in model.particles.weight_groups() for weight in group),
+                "megabytes": (folder / store.WEIGHTS).stat().st_size / 1e6,
+            }
+            records += [
+                {"set": folder.name, "defence": name, **stored, "answer_milliseconds": _milliseconds(defence, image)}
+                for name, defence in defences.items()
+            ]
+    rows = [list(map(format, record.values(), ("", "", ",.0f", ",", ".2f", ".2f"))) for record in records]
     header = ["Set", "Defence", "Training (s)", "Trained weights", "On disk (MB)", "One answer (ms)"]
-    return Table(f"Costs, with answers in fp32 on {device}", header, rows)
+    return Table(f"Costs, with answers in fp32 on {device}", header, rows), records
 
 
-def _milliseconds(defence: Defence, image: torch.Tensor) -> str:
+def _milliseconds(defence: Defence, image: torch.Tensor) -> float:
     times = timeit.repeat(lambda: defence.answers(image, 1).cpu(), number=1, repeat=ANSWERS)
-    return f"{1e3 * statistics.median(times):.2f}"
+    return 1e3 * statistics.median(times)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from clip_disco.attacks.base import Attack
+from clip_disco.attacks.evolution import Evolution
 from clip_disco.config.paper import Experiment, Index, Measure, PaperRecipe, Reproduction, Run
 from clip_disco.config.reading import read_settings
 from clip_disco.config.recipe import Recipe
@@ -14,6 +16,7 @@ from clip_disco.defences.base import DEFENCES
 from clip_disco.errors import DiscoError
 from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.study import UNNAMED
+from clip_disco.evaluation.suite import SUITE
 
 PASSED_ON = ("recipe.", "plan.", "inspect.")
 
@@ -30,6 +33,7 @@ class Measurement:
     folder: Path = Path()  # of the command's results
     baseline: Path | None = None
     sizes: Sequence[int] = ()
+    protocol: str = "strict"
 
 
 def read_index() -> Index:
@@ -80,7 +84,8 @@ class Steps:
                     f"sizes: {set_dir.name} has no subsets of {max(sizes)}. Name smaller ones in sizes=[...]."
                 )
             if run.measure == "robustness":
-                yield from (self._attack(run, name, recipe, training, size) for size in sizes or [recipe.router.size])
+                for size in sizes or [recipe.router.size]:
+                    yield from self._attacks(run, name, recipe, training, size)
             elif run.measure == "accuracy":
                 keys = [*self._given("inspect."), f"output_dir={set_dir / 'inspect'}"]
                 read_settings(Inspection, None, keys)
@@ -105,15 +110,16 @@ class Steps:
         recipe, command = self._training(name, "model.particles=1", f"seed={seed}", suffix=suffix)
         return Path(recipe.output_dir), command
 
-    def _attack(self, run: Run, name: PaperRecipe, recipe: Recipe, training: Command, size: int) -> Measurement:
-        path, folder = (
-            PAPER_PLANS / f"{run.plan}.yaml",
-            self.root / self.name / f"{Path(recipe.output_dir).name}_{size}",
-        )
+    def _attacks(
+        self, run: Run, name: PaperRecipe, recipe: Recipe, training: Command, size: int
+    ) -> Iterator[Measurement]:
+        """The paper's attacks under its own protocol, and then under ours, with the evolution attacks beside them."""
+        path = PAPER_PLANS / f"{run.plan}.yaml"
         own = [f"defences=[{', '.join(run.defences)}]"] if run.defences else []
         keys = [*self.index.plan_keys[name], *run.keys, *own, *self._given("plan.")]
-        keys += [f"router.size={size}", f"output_dir={folder}"]
-        defences, trainings = read_settings(Plan, path, keys).defences or [], [training]
+        keys += [f"router.size={size}"]
+        plan = read_settings(Plan, path, keys)
+        defences, trainings = plan.defences or [], [training]
         if UNNAMED in defences and not self.model:
             raise DiscoError(f"{self.name} compares with an outside model: name it with --model. See docs/paper.md.")
         needs_baseline = any(name != UNNAMED and not DEFENCES[name].needs_set for name in defences)
@@ -122,6 +128,19 @@ class Steps:
                 set_dir, command = self._single(name, is_surrogate=key == "surrogate")
                 keys.append(f"{key}={set_dir}")
                 trainings.append(command)
-        keys += ["--model", self.model] if self.model else []
-        command = ("attack", recipe.output_dir, str(path), *keys)
-        return Measurement("robustness", name, recipe, trainings, command, folder)
+        is_fixed = "protocol" in plan.model_fields_set or plan.queries == 1  # the clean plan attacks nothing
+        for protocol in [plan.protocol] if is_fixed else ["paper", "strict"]:
+            folder = self.root / self.name / f"{Path(recipe.output_dir).name}_{size}{'_paper' * (protocol == 'paper')}"
+            own = [f"protocol={protocol}", f"output_dir={folder}"]
+            if protocol == "strict" and plan.attacks and plan.queries > 1 and not self._given("plan.attacks="):
+                own.append(f"attacks=[{', '.join(_with_evolution(plan.attacks))}]")
+            own += ["--model", self.model] if self.model else []
+            command = ("attack", recipe.output_dir, str(path), *keys, *own)
+            yield Measurement("robustness", name, recipe, trainings, command, folder, protocol=protocol)
+
+
+def _with_evolution(attacks: Sequence[Attack]) -> list[str]:
+    """And the evolution attacks that have the same norms and see as much."""
+    kinds = {(attack.norm, attack.sees) for attack in attacks}
+    added = [kind for kind in SUITE if issubclass(kind, Evolution) and (kind.norm, kind.sees) in kinds]
+    return [attack.title() for attack in attacks] + [kind.title() for kind in added]

@@ -22,6 +22,7 @@ from clip_disco.data.summary import check_trainable, print_splits
 from clip_disco.data.unlabelled import with_unlabelled
 from clip_disco.errors import DiscoError
 from clip_disco.files import sole_writer
+from clip_disco.guard.fitting import fit_after_training
 from clip_disco.hardware import LONGEST_WAIT, join_processes
 from clip_disco.training.checkpoint import (
     Checkpoint,
@@ -66,6 +67,8 @@ def finetune(recipe: Recipe) -> Path:
     folder = train_set(
         recipe, classes, splits, origin=source.origin, parent=parent, old_digest=old_digest if is_old else None
     )
+    if accelerator.is_main_process:
+        fit_after_training(folder, limited(splits, recipe.data), accelerator.device)
     accelerator.end_training()
     return folder
 
