@@ -38,6 +38,7 @@ def _saved_set(options: Options, count: int, steps: int, images: int) -> tuple[D
     """With test images that it classifies correctly."""
     folder = options.sets / f"mnist_{count}"
     keys = [f"data.source={options.mnist}", f"model.particles={count}", f"train.max_steps={steps}"]
+    keys += ["train.hardening.passes=0", "router.views=null"]
     keys += ["data.validation_images=0", "data.test_images=0", f"output_dir={folder}"]
     with torch.enable_grad():
         if cli.main(["finetune", "mnist", *keys]):
