@@ -62,7 +62,9 @@ def main() -> None:
     likeness, blacklight = clip_disco.Guard(model).likeness, Blacklight()
     parts, hashed, scene = [], list[bool](), None
     splits = open_source(SourceSettings(source=options.source)).splits
-    held_out = shuffled(max((images for name, images in splits.items() if name != "train"), key=len)).first(options.images)
+    held_out = shuffled(max((images for name, images in splits.items() if name != "train"), key=len)).first(
+        options.images
+    )
     # The guard was fitted on the first of the training images, so the last are sent.
     earlier = shuffled(splits["train"]).take(slice(None, None, -1)).first(options.images - len(held_out))
     for images in filter(len, (earlier, held_out)):

@@ -19,7 +19,8 @@ from clip_disco import DiscoError, Guard
 from clip_disco.cli import main
 from clip_disco.guard.blacklight import Blacklight
 from clip_disco.guard.confidence import fit_temperature, label_changes
-from clip_disco.guard.stored import GUARD, read_fitted
+from clip_disco.guard.stored import read_fitted
+from clip_disco.store import GUARD
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -43,6 +44,11 @@ def test_it_answers_honest_images_and_only_a_few_about_one(request, kind, stages
     assert guard(probes[:80]).refused == [False] * 5 + [True] * 75  # within one batch, which takes two passes
     assert all(guard(probes[80:]).refused) and len(guard.memory) == 400
     assert Guard(model, limit=2)(probes[:4]).refused == [False, False, True, True]
+
+
+def test_a_guard_that_was_fitted_in_fp32_works_in_bf16(adapters):
+    guard, honest = Guard(clip_disco.load(adapters.folder, precision="bf16")), pictures(40, 32)
+    assert guard(torch.cat([honest, near(honest[0], 5, 0.01)])).refused == [False] * 44 + [True]
 
 
 @pytest.mark.parametrize("router", [{"policy": "subset", "size": 4}, {"policy": "subset", "size": 2}, {}])

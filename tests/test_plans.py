@@ -82,9 +82,10 @@ def test_every_defence_is_calibrated_and_attacked_on_the_same_images(tmp_path, c
     assert list(rows) == names and len({row["images"] for row in results["rows"]}) == 1
     assert {name for name, row in rows.items() if row["noise"]} == {"rnd", "rf", "rbc", "disco-rnd"}
     assert 0.75 < rows["rf"]["clean_accuracy"] <= 1 and "for an allowed 5.00" in " ".join(results["notes"])
-    assert runs(results, "rbc") == [("square-linf", "plain", "n/a"), ("rays", "plain", "measured")]
-    assert [row["robust_accuracy"] for row in results["rows"] if row["status"] == "n/a"] == [None]
+    assert runs(results, "rbc") == [("square-linf", "plain", "measured"), ("rays", "plain", "measured")]
     assert f"rf (noise {rows['rf']['noise']:.3g})" in capsys.readouterr().out
+    (row,) = attack(cnn_set, tmp_path, "defences=disco", "answer=label")["rows"]
+    assert (row["status"], row["robust_accuracy"]) == ("n/a", None)
 
 
 def test_noise_is_calibrated_to_discos_drop_or_one_point(tmp_path, cnn_set, gated_set):

@@ -186,19 +186,20 @@ def test_huge_images_hold_up_no_small_one_and_are_dropped_when_their_client_leav
     decode, begun, entered, released = decoding.decode, [], threading.Event(), threading.Event()
 
     def slow_when_huge(stored, preprocess, name, max_pixels):
-        if max_pixels > 1000:
+        if decoding.pixel_count(stored) == 1600:
             begun.append(name)
             entered.set()
             assert released.wait(30)
         return decode(stored, preprocess, name, max_pixels)
 
     monkeypatch.setattr(decoding, "decode", slow_when_huge)
-    with serving(cnn_set) as (client, predictor):
+    with serving(cnn_set, max_pixels=2000) as (client, predictor):
         request = client.build_request("POST", "/predict", files=form(*[png("red", (40, 40))] * 3))
         head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as leaving:
             leaving.sendall(f"POST /predict HTTP/1.1\r\n{head}\r\n".encode() + request.read())
             assert entered.wait(30) and client.post("/predict", content=png("blue")).status_code == 200
+            assert client.post("/predict", content=png("blue", (50, 50))).status_code == 413
         assert any('status="499"' in client.get("/metrics").text or time.sleep(0.01) for _ in range(3000))
         released.set()
         assert client.post("/predict", content=png("red", (40, 40))).status_code == 200

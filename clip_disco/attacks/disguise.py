@@ -19,7 +19,7 @@ GROWTH, SHRINKING, MOST_STRENGTH = 0.06, 0.03, 1.5
 ENOUGH_ANSWERS = 3  # under one disguise; fewer teach little, as the first only shows what the disguise itself does
 ANSWERS_TO_MOVE, FORGETTING = 300, 0.001  # the probes' centre follows the estimate once that is worth following
 ANSWERS_FOR_EACH_CELL, COARSE_WEIGHT = 2, 0.25
-TRIES_SHARE, REFUSALS_TO_GIVE_UP, TRIES_NOISE = 0.1, 2, 0.1
+TRIES_SHARE, LAST_TRIES, REFUSALS_TO_GIVE_UP, TRIES_NOISE = 0.1, 5, 2, 0.1
 KEPT_DESCRIPTORS, SHARPNESS = 64, 20.0
 
 
@@ -120,7 +120,7 @@ class _Search:
         oracle, tries = self.oracle, math.ceil(TRIES_SHARE * queries)
         end = (oracle.spent + queries).clamp_max(oracle.budget)
         self._try(oracle.spent + tries)
-        while len(indices := self._before(end - min(tries, REFUSALS_TO_GIVE_UP))):
+        while len(indices := self._before(end - min(tries, LAST_TRIES))):
             self._probe(indices)
             if self.answers[indices].median() > ANSWERS_FOR_EACH_CELL * self.slopes[0].numel():
                 self._refine()

@@ -92,9 +92,7 @@ def decode(
     if not stored or not (stored["bytes"] or stored["path"]):
         raise DiscoError(f"{problem}: it is empty")
     try:
-        with Image.open(
-            io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"], formats=IMAGE_FORMATS
-        ) as image:
+        with _opened(stored) as image:
             if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError(f"{image.width} x {image.height} is over {max_pixels:,} pixels")
             image.draft(None, (DRAFT_MARGIN * max(*preprocess.size, DRAFT_LEAST_SIDE),) * 2)  # only JPEG heeds it
@@ -107,6 +105,17 @@ def decode(
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise DiscoError(f"{problem}: {error}") from None
+
+
+def pixel_count(stored: dict[str, Any]) -> int:
+    """From the header alone. It is 0 for a file that will not open, of which `decode` says more."""
+    with suppress(Exception), _opened(stored) as image:
+        return image.width * image.height
+    return 0
+
+
+def _opened(stored: dict[str, Any]) -> Image.Image:
+    return Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"], formats=IMAGE_FORMATS)
 
 
 def _upright(image: Image.Image) -> Image.Image:

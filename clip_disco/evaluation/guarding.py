@@ -4,7 +4,6 @@ Each attacked image meets a memory of its own, which holds honest traffic. In a 
 images would count against one another, which an opponent who takes his time need not suffer.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -152,7 +151,7 @@ class _BlacklightRun(GuardedRun):
 
     def __init__(self, rules: "BlacklightRules", model: Defence, oracle: Oracle, reveal: Any) -> None:
         super().__init__(model, oracle, rules.photos, reveal)
-        self._memories = [copy.deepcopy(rules.memory) for _ in oracle.clean]
+        self._memories = [rules.memory.branch() for _ in oracle.clean]
 
     def answer(self, indices: list[int], queries: Tensor) -> tuple[Sequence[Tensor | None], Sequence[bool]]:
         memories = [self._memories[index] for index in indices]

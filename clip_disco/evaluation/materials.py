@@ -44,8 +44,12 @@ def build_defences(
     if study.disco:
         compares = not (plan.attacks or plan.defences) and materials.can_build(FeatureNoise)
         usual += [Ensemble, *[FeatureNoise] * compares, Disco]
-    if not (plan.attacks or plan.defences) and materials.stored_guard:
-        usual += [Guarded]
+    if not (plan.attacks or plan.defences):
+        usual += [Guarded] * bool(materials.stored_guard)
+        if study.disco and not materials.stored_guard:
+            materials.notes.append(
+                "No guard was attacked, as the set has none for this router: see `clip-disco guard`."
+            )
     rows = plan.defences or [kind.title() for kind in ([Undefended] if is_alone else usual)]
     defences: dict[str, Defence] = {}
     for row in dict.fromkeys([*rows, *([] if is_alone else extra), *own]):

@@ -1,6 +1,8 @@
 """A baseline, Blacklight (Li et al., USENIX Security 2022): refuse a query that shares pixel hashes with another."""
 
-from collections import Counter, defaultdict
+import copy
+from collections import ChainMap, Counter
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +15,13 @@ SMALL_WINDOW, WINDOW, SMALL_SIDE = 20, 50, 32
 class Blacklight:
     def __init__(self, seed: int = 0) -> None:
         self._seed, self._queries = seed, 0
-        self._holders: dict[int, list[int]] = defaultdict(list)  # the queries that have each hash
+        self._holders: ChainMap[int, list[int]] = ChainMap()  # the queries that have each hash
+
+    def branch(self) -> Self:
+        """One that knows the queries so far, and keeps its later ones to itself."""
+        other = copy.copy(self)
+        other._holders = self._holders.new_child()
+        return other
 
     def fingerprint(self, image: Tensor) -> list[int]:
         """The largest hashes of all windows over the salted and quantised pixels."""
@@ -28,8 +36,8 @@ class Blacklight:
 
     def refuses(self, fingerprint: list[int]) -> bool:
         """And remembers it."""
-        shared = Counter(query for value in fingerprint for query in self._holders[value])
+        shared = Counter(query for value in fingerprint for query in self._holders.get(value, ()))
         for value in fingerprint:
-            self._holders[value].append(self._queries)
+            self._holders[value] = [*self._holders.get(value, ()), self._queries]
         self._queries += 1
         return max(shared.values(), default=0) > MOST_SHARED

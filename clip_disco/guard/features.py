@@ -42,7 +42,7 @@ class Features:
         if not (isinstance(model, Disco) and isinstance(model.particles, CnnParticles)):
             with suppress(DiscoError):
                 model.observed(examples[:1], count)
-        # Tokens, or maps with their channels first. Other layouts, such as Swin's windows, mix the images up.
+        # Tokens or maps, with the images in front. In any other layout they cannot be told apart.
         middle = seen[int(DEPTH * len(seen))] if seen else None
         return cls(len(seen) if middle is not None and middle.ndim in (3, 4) and _images_in(middle, model) == 1 else 0)
 

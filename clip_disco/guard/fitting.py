@@ -18,8 +18,9 @@ from clip_disco.errors import DiscoError
 from clip_disco.guard.confidence import ASKS, fit_temperature, label_changes
 from clip_disco.guard.features import Features
 from clip_disco.guard.likeness import FEWEST_IMAGES, Likeness, TooFewImages
-from clip_disco.guard.stored import GUARD, Fitted, read_fitted, save_fitted
+from clip_disco.guard.stored import Fitted, read_fitted, save_fitted
 from clip_disco.loading import load
+from clip_disco.store import GUARD
 from clip_disco.terminal import progress_bar
 
 log = logging.getLogger(__name__)

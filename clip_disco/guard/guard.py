@@ -63,7 +63,10 @@ class Guard:
         with self._lock:
             self._replays.add({})
             known = {key: logits for key in hashes if (logits := self._replays.get(key)) is not None}
-            new = {key: row for row, key in enumerate(hashes) if key not in known and hashes.index(key) == row}
+            new: dict[bytes, int] = {}  # the first row of each
+            for row, key in enumerate(hashes):
+                if key not in known:
+                    new.setdefault(key, row)
             fresh = self._fresh(images[list(new.values())], [scopes[row] for row in new.values()]) if new else []
             answered = {key: logits for key, logits in zip(new, fresh, strict=True) if logits is not None}
             self._replays.add(answered)

@@ -14,8 +14,8 @@ from clip_disco.files import write_atomically
 from clip_disco.guard.features import Features
 from clip_disco.guard.likeness import Likeness
 from clip_disco.loading import saved_digest
+from clip_disco.store import GUARD
 
-GUARD = "guard.safetensors"
 FORMAT_VERSION = 1
 TENSORS = ("mean", "whitening", "references", "traffic")
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from clip_disco.data.images import Preprocess, TooManyPixels, decode
+from clip_disco.data.images import Preprocess, decode, pixel_count
 from clip_disco.errors import DiscoError
 
 MOST_THREADS = 8
@@ -24,15 +24,14 @@ class Decoders:
 
     async def read(self, stored: dict[str, Any], name: str = "") -> Tensor | DiscoError:
         """uint8 pixels. Once cancelled, an image that is still waiting is never decoded."""
-        for most, lane in self._lanes.items():  # a lane reads only the header of an image that is too large for it
-            found = await asyncio.wrap_future(lane.submit(self._decode, stored, name, min(most, self._max_pixels)))
-            if not isinstance(found, TooManyPixels):
-                break
-        return found
+        pixels = await asyncio.wrap_future(self._lanes[SMALL].submit(pixel_count, stored))
+        # One that is past the limit is refused from its header, so it need not wait for its like.
+        lane = next(lane for most, lane in self._lanes.items() if pixels <= most or pixels > self._max_pixels)
+        return await asyncio.wrap_future(lane.submit(self._decode, stored, name))
 
-    def _decode(self, stored: dict[str, Any], name: str, max_pixels: float) -> Tensor | DiscoError:
+    def _decode(self, stored: dict[str, Any], name: str) -> Tensor | DiscoError:
         try:
-            return decode(stored, self._preprocess, name, max_pixels)
+            return decode(stored, self._preprocess, name, self._max_pixels)
         except DiscoError as error:
             return type(error)(str(error))  # without its traceback, which holds the pixels
 

@@ -18,6 +18,7 @@ from clip_disco.config.use import Serving
 from clip_disco.data.images import to_unit_range
 from clip_disco.errors import DiscoError
 from clip_disco.guard.guard import Guard, memory_name
+from clip_disco.guard.journal import Unavailable
 from clip_disco.guard.stored import read_fitted
 from clip_disco.serving.keys import Caller, Quotas
 from clip_disco.serving.predictor import Prediction, Predictor
@@ -89,7 +90,10 @@ class Service:
         keys = wanted.model_dump(exclude={"enabled"})
         if not (self.redis or wanted.file):
             keys["file"] = platformdirs.user_state_path("clip_disco") / f"guard_{memory_name(fitted.likeness)}.sqlite"
-        guard = Guard(model, redis=self.redis, likeness=fitted.likeness, **keys)
+        try:
+            guard = Guard(model, redis=self.redis, likeness=fitted.likeness, **keys)
+        except Unavailable as error:
+            raise DiscoError(f"{keys['file'] or REDIS_URL}: {error}. guard.file names another place.") from None
         log.info("The guard remembers %d queries, in %s", len(guard.memory), keys["file"] or "Redis")
         return guard
 
