@@ -17,7 +17,7 @@ from clip_disco.config.reading import OneOrMore
 
 GROWTH, SHRINKING, MOST_STRENGTH = 0.06, 0.03, 1.5
 ENOUGH_ANSWERS = 3  # under one disguise; fewer teach little, as the first only shows what the disguise itself does
-ANSWERS_TO_MOVE, FORGETTING = 300, 0.001  # the probes' centre follows the estimate once that is worth following
+ANSWERS_TO_MOVE, FORGETTING = 100, 0.001  # the probes' centre follows the estimate once that is worth following
 ANSWERS_FOR_EACH_CELL, COARSE_WEIGHT = 2, 0.25
 TRIES_SHARE, LAST_TRIES, REFUSALS_TO_GIVE_UP, TRIES_NOISE = 0.1, 5, 2, 0.1
 KEPT_DESCRIPTORS, SHARPNESS = 64, 20.0

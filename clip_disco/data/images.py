@@ -152,5 +152,7 @@ def _flatten(image: Image.Image, bits: int | None) -> Image.Image:
         image = image.copy()
         image.info["transparency"] = tuple(level >> 8 for level in key)
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
+        image, ground = _in_mode(image, "RGBA"), Image.new("RGB", image.size, "white")
+        ground.paste(image, mask=image)
+        return ground
     return image

@@ -1,6 +1,8 @@
 """Decode images in threads, with a bound on the pixels in flight."""
 
 import asyncio
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -10,8 +12,14 @@ from torch import Tensor
 from clip_disco.data.images import Preprocess, decode, pixel_count
 from clip_disco.errors import DiscoError
 
-MOST_THREADS = 8
+MOST_THREADS, NICENESS = 8, 15
 SMALL, LARGE = 2_100_000, 16_800_000  # pixels: a frame in full HD, and a phone's photo
+
+
+def _give_way() -> None:
+    """Or a stream of huge images would take a whole core from the model."""
+    if sys.platform == "linux":  # elsewhere this would slow the whole process, and not one thread
+        os.nice(NICENESS)
 
 
 class Decoders:
@@ -20,7 +28,7 @@ class Decoders:
     def __init__(self, preprocess: Preprocess, max_pixels: float) -> None:
         self._preprocess, self._max_pixels, threads = preprocess, max_pixels, torch.get_num_threads()
         sizes = {SMALL: min(threads, MOST_THREADS), LARGE: min(threads, 2), float("inf"): 1}
-        self._lanes = {most: ThreadPoolExecutor(count) for most, count in sizes.items()}
+        self._lanes = {most: ThreadPoolExecutor(count, initializer=_give_way if most > LARGE else None) for most, count in sizes.items()}
 
     async def read(self, stored: dict[str, Any], name: str = "") -> Tensor | DiscoError:
         """uint8 pixels. Once cancelled, an image that is still waiting is never decoded."""
