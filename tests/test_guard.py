@@ -113,7 +113,8 @@ def test_a_fixed_camera_is_served_once_the_guard_has_seen_its_frames(cnn, tmp_pa
     for number, frame in enumerate(frames[:500]):
         save_image(frame, tmp_path / "frames" / f"{number}.png")
     folder = shutil.copytree(cnn.folder, tmp_path / "set")
-    assert main(["guard", str(folder), f"traffic={tmp_path / 'frames'}"]) == 0
+    assert main(["guard", str(folder), f"traffic={tmp_path / 'frames'}", f"data.source={tmp_path / 'gone'}"]) == 0
+    assert read_fitted(folder).temperature == read_fitted(cnn.folder).temperature != 1
     guard = Guard(clip_disco.load(folder))
     assert not any(guard(frames[500:]).refused) and guard(near(frames[0], 6, 0.002)).refused[-1]
 

@@ -37,9 +37,8 @@ class Images(Sized, Iterable[tuple[Tensor, Tensor]], Protocol):
 
 def fit_after_training(folder: Path, splits: Splits, device: torch.device) -> None:
     """Unless the folder has a guard for this very set. The set is of use without one, so too few images only warn."""
-    with suppress(DiscoError):
-        if read_fitted(folder):
-            return
+    if _current(folder):
+        return
     model = load(folder, device=device)
     images, validation = (
         Batches(role.first(most), model.preprocess, device)
@@ -62,7 +61,9 @@ def fit_and_save(folder: Path, model: Defence, images: Images, validation: Image
     if validation is not None and len(validation):
         found |= _confidence(model.variant(0), validation)
     else:
-        log.warning("The confidence was not calibrated, as there are no validation images")
+        log.warning("The confidence was not calibrated afresh, as there are no validation images")
+        if earlier := _current(folder):
+            found["temperature"] = earlier.temperature
     save_fitted(folder, Fitted(likeness, found["temperature"]))
     log.info(
         "Fitted the guard on %d images. The confidence's temperature is %.3g.", found["images"], found["temperature"]
@@ -81,6 +82,12 @@ def fit_likeness(model: Defence, images: Images) -> Likeness:
     if not features:
         raise TooFewImages(f"The guard needs {FEWEST_IMAGES} images or more, and has none")
     return Likeness.fit(features, torch.cat(values))
+
+
+def _current(folder: Path) -> Fitted | None:
+    with suppress(DiscoError):
+        return read_fitted(folder)
+    return None
 
 
 def _confidence(model: Defence, validation: Images) -> dict[str, Any]:
