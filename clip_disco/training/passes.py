@@ -1,6 +1,6 @@
-"""The passes over one batch, and their losses. docs/training.md explains the hardened ones."""
+"""The passes over one batch, and their losses. docs/defence.md explains the hardened ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +19,9 @@ from clip_disco.training.objectives import Objective
 from clip_disco.training.patterns import Patterns
 
 TEMPERATURE = 0.5  # sharpens the clean answer that an attacked image should get
-# Without a label to go by, the clean embedding matters so much more, and resisting gradients is so much less in reach.
-UNLABELLED_SHIFT = 10 / 3
+# Without a label, the anchor is this many times as strong, and fine tiles this many times as rare: resisting
+# gradients is then out of reach, and the clean embedding is all there is to go by.
+UNLABELLED_FACTOR = 10 / 3
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Passes:
                 patterns.add(images.grad)
                 images = patterns.attacked()
 
-    def _losses(self, labels: Tensor, sampled: Tensor, rng: PartRng) -> Any:
+    def _losses(self, labels: Tensor, sampled: Tensor, rng: PartRng) -> Callable[[Tensor], Tensor]:
         return lambda images: self.objective(images, labels, sampled)
 
     def _fine_share(self, labels: Tensor) -> Tensor | float:
@@ -83,7 +84,7 @@ class RoutedPasses(Passes):
         sizes = np.bincount(labels[labels != NO_LABEL], minlength=len(particles.classes) + 1)
         self.label_weights = torch.tensor(1 - 1 / sizes.clip(1), dtype=torch.float32, device=particles.device)
 
-    def _losses(self, labels: Tensor, sampled: Tensor, rng: PartRng) -> Any:
+    def _losses(self, labels: Tensor, sampled: Tensor, rng: PartRng) -> Callable[[Tensor], Tensor]:
         weights, known = self.label_weights[labels], labels.clamp_min(0)
         targets: list[Tensor] = []
 
@@ -98,15 +99,16 @@ class RoutedPasses(Passes):
             embeddings, (answers, anchors) = self._embeddings(1.0, images, rng), targets
             logits = self.particles.head(embeddings, learns=False).mean(0)
             drift = 1 - F.cosine_similarity(embeddings, anchors[None], dim=-1)
-            return F.cross_entropy(logits, answers) + self.hardening.anchor * (self._shift(labels) * drift).mean()
+            return F.cross_entropy(logits, answers) + self.hardening.anchor * (self._label_lack(labels) * drift).mean()
 
         return lambda images: attacked(images) if targets else clean(images)
 
     def _fine_share(self, labels: Tensor) -> Tensor:
-        return self.hardening.fine_share / self._shift(labels)
+        return self.hardening.fine_share / self._label_lack(labels)
 
-    def _shift(self, labels: Tensor) -> Tensor:
-        return 1 + (UNLABELLED_SHIFT - 1) * (1 - self.label_weights[labels])
+    def _label_lack(self, labels: Tensor) -> Tensor:
+        """From 1 in a large class to `UNLABELLED_FACTOR` without a label."""
+        return 1 + (UNLABELLED_FACTOR - 1) * (1 - self.label_weights[labels])
 
     def _embeddings(self, strength: float, images: Tensor, rng: PartRng) -> Tensor:
         particles, count = self.particles.scaled(strength), len(images)
