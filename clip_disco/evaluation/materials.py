@@ -99,7 +99,7 @@ class PlanMaterials:
                 likeness = fit_likeness(self.served, self._honest_images())
             self.notes.append(f"The guard was fitted on {len(self._honest_images())} validation images.")
         self.notes.append(
-            f"The guard allows {self._plan.guard.limit} near-duplicates. Its memory of {self._plan.guard.capacity:,} "
+            f"The guard's limit is {self._plan.guard.limit}. Its memory of {self._plan.guard.capacity:,} "
             f"queries starts with {len(likeness.traffic):,} honest ones."
         )
         return GuardRules(likeness, self._plan.guard, self._photos)
