@@ -23,7 +23,7 @@ def random_batch(particles: Particles, size: int) -> tuple[Tensor, Tensor]:
 
 
 def own_step(particles: Particles, recipe: Recipe, batch: tuple[Tensor, Tensor]) -> Callable[[], float]:
-    """The loss, its gradients, the SVGD update and the optimiser, without hardening or views, as the peers have none."""
+    """The loss, its gradients, the SVGD update and the optimiser. Like the peers, it has no hardening or views."""
     keys = {"train.batch_size": len(batch[0]), "train.lr": STILL, "train.hardening.passes": 0, "router.views": None}
     schedule = Schedule(recipe.changed(keys), np.zeros(1000 * len(batch[0]), int))
     stepper = Stepper(particles, schedule, "bf16", Accelerator(cpu=DEVICE.type == "cpu"))
