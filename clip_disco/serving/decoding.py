@@ -28,7 +28,10 @@ class Decoders:
     def __init__(self, preprocess: Preprocess, max_pixels: float) -> None:
         self._preprocess, self._max_pixels, threads = preprocess, max_pixels, torch.get_num_threads()
         sizes = {SMALL: min(threads, MOST_THREADS), LARGE: min(threads, 2), float("inf"): 1}
-        self._lanes = {most: ThreadPoolExecutor(count, initializer=_give_way if most > LARGE else None) for most, count in sizes.items()}
+        self._lanes = {
+            most: ThreadPoolExecutor(count, initializer=_give_way if most > LARGE else None)
+            for most, count in sizes.items()
+        }
 
     async def read(self, stored: dict[str, Any], name: str = "") -> Tensor | DiscoError:
         """uint8 pixels. Once cancelled, an image that is still waiting is never decoded."""
