@@ -144,7 +144,7 @@ def test_chunks_halve_until_they_are_single_values_or_too_small():
 )
 def test_one_run_of_a_label_attack_serves_every_radius(monkeypatch, attack, radii):
     def checked(attack, oracle, rng, run=ATTACKS[attack].run):
-        assert not hasattr(oracle, "climb") and oracle._answers(oracle.clean, 1).dtype == torch.long
+        assert not hasattr(oracle, "climb") and oracle._answers(oracle.everyone, oracle.clean, 1).dtype == torch.long
         run(attack, oracle, rng)
 
     monkeypatch.setattr(ATTACKS[attack], "run", checked)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from toy_models import Spy, attack_directly, grey
+from toy_models import Linear, Spy, attack_directly, grey
+
+import clip_disco
 
 SHAPE = (3, 64, 64)
 COUNT = 4
@@ -61,3 +63,16 @@ def test_it_goes_on_from_a_transferred_image():
 
     assert gain(direction, attack="transfer", surrogate=surrogate) == pytest.approx(0.5, abs=0.01)
     assert gain(direction, noise=0.01, strategy="transfer-start", surrogate=surrogate, queries=1000) > 0.6
+
+
+def test_large_steps_hear_through_noise_that_drowns_probes_within_the_radius():
+    linear, images = Linear((3, 16, 16), slack=9.0), torch.full((16, 3, 16, 16), 0.5)
+
+    def gain(strategy):
+        options = {"attack": "evolution-linf", "epsilon": 0.05, "queries": 300, "draws": 1, "is_random": True}
+        noisy = lambda batch: linear(batch) + torch.randn(len(batch), 2)  # noqa: E731
+        found = clip_disco.evaluate(noisy, images, [0] * 16, strategy=strategy, **options).adversarial
+        assert (found - images).abs().max() <= 0.05 + 1e-6
+        return ((found - images) * linear.weights).sum((1, 2, 3)).mean()
+
+    assert gain("large-steps") > 1.3 * gain("plain") > 0

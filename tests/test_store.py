@@ -42,7 +42,12 @@ def test_half_precision_barely_moves_the_logits(tmp_path, backbone, clip_set):
 
 def test_a_set_holds_no_backbone_weights(clip_set):
     assert {name.split(".")[0] for name in weights(clip_set)} == {"adapters", "head"}
-    assert {path.name for path in clip_set.iterdir()} == {"set.json", "particles.safetensors", "metrics.jsonl"}
+    assert {path.name for path in clip_set.iterdir()} == {
+        "set.json",
+        "particles.safetensors",
+        "guard.safetensors",
+        "metrics.jsonl",
+    }
 
 
 def test_a_moved_backbone_is_accepted_and_a_different_one_refused(tmp_path, clip_set):
@@ -131,7 +136,7 @@ def test_a_hub_name_loads_but_a_slip_in_a_folders_name_does_not_download(tmp_pat
 
     def download(name, revision, allow_patterns):
         revisions.append(revision)
-        assert set(allow_patterns) == {"set.json", "particles.safetensors"}
+        assert set(allow_patterns) == {"set.json", "particles.safetensors", "guard.safetensors"}
         if name != "team/colours":
             raise ConnectionError("no route")
         return str(cnn_set)

@@ -73,8 +73,9 @@ def test_two_processes_harden_like_one_with_the_same_global_batch(tmp_path, back
     two = finetune_in_two(tmp_path / "two", *clip_run, *UNEVEN, "train.accumulation=2")
     assert_same_training(one, two)
     for kind in ("validation", "test"):
-        for key in ("images", "accuracy"):
-            assert events(two, kind)[0][key] == pytest.approx(events(one, kind)[0][key])
+        # Each process draws the views and routes of its own images, so only the routed accuracy may differ.
+        for key, tolerance in (("images", 0), ("ensemble_accuracy", 0), ("particle_accuracy", 0), ("accuracy", 0.03)):
+            assert events(two, kind)[0][key] == pytest.approx(events(one, kind)[0][key], abs=tolerance)
 
 
 def test_two_processes_train_cnns_with_a_double_backward_pass(tmp_path, colours):

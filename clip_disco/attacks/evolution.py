@@ -107,7 +107,7 @@ class _Search:
 
 class EvolutionLinf(Evolution):
     name = "evolution-linf"
-    strategies = ALL_STRATEGIES - {"remeasure", "reverse", "large-steps"}
+    strategies = ALL_STRATEGIES - {"remeasure", "reverse"}
 
     def feedback(self, oracle: Any) -> Feedback:
         return ScoreFeedback(oracle)
@@ -116,6 +116,7 @@ class EvolutionLinf(Evolution):
 class EvolutionL2(EvolutionLinf):
     name = "evolution-l2"
     norm = "l2"
+    strategies = EvolutionLinf.strategies - {"large-steps"}  # its probes always leave the ball
 
 
 class EvolutionLabels(Evolution):

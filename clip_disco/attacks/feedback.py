@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from clip_disco.attacks.norms import ROUNDING, Ball, per_image
-from clip_disco.attacks.populations import Population
+from clip_disco.attacks.populations import Population, Signs
 
 SMOOTHING = 0.5  # the weight of the latest generation in a population's level, against a random model
 FIRST_SCALE, LEAST_SCALE = 2.0, 0.4  # of probes that ask for labels, in radii
@@ -55,7 +55,10 @@ class ScoreFeedback(Feedback):
         return changes if changes.any() else None
 
     def losses(self, population: Population, indices: Tensor, members: Tensor) -> Tensor:
-        probes = population.probes(indices, members, self.oracle.ball.of(indices))
+        made = population.probes
+        if self.oracle.smallest_step and isinstance(population, Signs):
+            made = population.loud_probes
+        probes = made(indices, members, self.oracle.ball.of(indices))
         return self.oracle.losses(indices.repeat(len(members)), probes).view(len(members), -1)
 
     def offer(self, population: Population, indices: Tensor) -> None:

@@ -19,6 +19,7 @@ from clip_disco.attacks.rng import Rng
 SIGN_RATE, FASTEST_SIGN_RATE = 13.0, 4.0  # the first is divided by the root of the generations that a run has
 MOST_LOG_ODDS = 2.5  # so that every sign still flips now and then
 REOPENED_SHARE = 0.4
+LOUDNESS = 3.0
 PROBE_LENGTH = 1.0  # in radii
 MEMORY = 3.0  # a direction averages over this many generations, times the root of those that its run has
 RESCALINGS = 3
@@ -61,7 +62,16 @@ class Signs(Population):
 
     def probes(self, indices: Tensor, members: Tensor, ball: Ball) -> Tensor:
         changes = self.basis.enlarged(members.flatten(0, 1), indices.repeat(len(members))).clamp_(-1, 1)
-        return (self.clean[indices] + ball.radius * changes.unflatten(0, members.shape[:2])).clamp_(0, 1).flatten(0, 1)
+        return self._moved(indices, changes, ball)
+
+    def loud_probes(self, indices: Tensor, members: Tensor, ball: Ball) -> Tensor:
+        """Far outside the ball. Their answers rise above the noise, and hardening has not flattened the model there."""
+        means = self.centre[indices].tanh()
+        changes = self.basis.enlarged(means.lerp(members, LOUDNESS).flatten(0, 1), indices.repeat(len(members)))
+        return self._moved(indices, changes, ball)
+
+    def _moved(self, indices: Tensor, changes: Tensor, ball: Ball) -> Tensor:
+        return (self.clean[indices] + ball.radius * changes.unflatten(0, (-1, len(indices)))).clamp_(0, 1).flatten(0, 1)
 
     def learn(self, indices: Tensor, slopes: Tensor, generations: int) -> None:
         rate = min(SIGN_RATE / math.sqrt(generations), FASTEST_SIGN_RATE)

@@ -37,7 +37,8 @@ from clip_disco.seeds import seeded
 # The standard suite, strongest first. Each attack meets a random defence with the strategies beside it.
 AGAINST_NOISE = ("plain", "denoise+large-steps", "transfer-start")
 SUITE: dict[type[Attack], tuple[str, ...]] = {
-    **dict.fromkeys((EvolutionLinf, EvolutionL2), ("plain", "transfer-start")),
+    EvolutionLinf: ("plain", "large-steps", "transfer-start"),
+    EvolutionL2: ("plain", "transfer-start"),
     **dict.fromkeys((EvolutionLabels, EvolutionLabelsL2, TransferCopy, TransferCopyL2), ("plain",)),
     **dict.fromkeys((SquareLinf, SquareL2, SparseRs), AGAINST_NOISE),
     **dict.fromkeys((SignHunterLinf, SignHunterL2), ("remeasure+large-steps",)),
