@@ -81,7 +81,9 @@ def benchmark(
     temporary = None if plan.output_dir else TemporaryDirectory(prefix="clip_disco_")
     folder = Path(temporary.name if temporary else plan.output_dir or "").expanduser()
     request = Request(model, models, classes, surrogate, arrays, validation)
-    results = run_and_save(request, plan, folder, device or _device_of([model, *models.values(), *(arrays or ())]))
+    results = run_and_save(
+        request, plan, Report(folder), device or _device_of([model, *models.values(), *(arrays or ())])
+    )
     if results and not temporary:
         write_page(results, folder / RESULTS, verdict(results))
     return BenchmarkResults(results, folder, temporary) if results else None
@@ -93,16 +95,24 @@ def attack(request: Request, plan: Plan) -> None:
     folder = Path(plan.output_dir).expanduser() if plan.output_dir else beside / "attack"
     if isinstance(request.saved, Path) and not is_saved(request.saved):
         raise DiscoError(f"{request.saved} is not a trained set: it has no set.json")
-    if results := run_and_save(request, plan, folder):
-        present(results, folder / RESULTS)
+    report = Report(folder)
+    try:
+        run_and_save(request, plan, report)
+    except KeyboardInterrupt:
+        if report.latest:
+            present(report.latest, report.path)
+        raise
+    if report.latest:
+        present(report.latest, report.path)
     PartialState().destroy_process_group()
 
 
-def run_and_save(request: Request, plan: Plan, folder: Path, device: Any = None) -> Results | None:
+def run_and_save(request: Request, plan: Plan, report: Report, device: Any = None) -> Results | None:
+    folder = report.path.parent
     processes = PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
     join_processes(processes)
     with sole_writer(folder) if processes.is_main_process else nullcontext():
-        return run_plan(request, plan, folder, processes, torch.device(device or processes.device), Report(folder))
+        return run_plan(request, plan, folder, processes, torch.device(device or processes.device), report)
 
 
 def _sorted_out(defences: Any) -> tuple[list[str], dict[str, Any], dict[str, type[Defence]]]:

@@ -17,7 +17,6 @@ from clip_disco.config.study import HeldOutData
 from clip_disco.defences.base import DEFENCES
 from clip_disco.evaluation import jobs
 from clip_disco.evaluation.held_out import outside_images
-from clip_disco.evaluation.pace import affordable_images
 from clip_disco.evaluation.plan import Plan
 
 FACTORY = """
@@ -97,7 +96,8 @@ def test_noise_is_calibrated_to_discos_drop_or_one_point(tmp_path, cnn_set, gate
 
 
 def test_the_standard_suite_adapts_transfers_and_headlines_the_worst_case(tmp_path, gated_set, capsys):
-    results = attack(gated_set, tmp_path, "attacks=null", "images=null", "minutes=1e-6", "epsilons=0.3", "draws=10")
+    keys = ("attacks=null", "images=null", "minutes=1e-6", "epsilons=0.3", "draws=10", "shortcuts=false")
+    results = attack(gated_set, tmp_path, *keys)
     strategies = {strategy for name, strategy, _ in runs(results, "disco") if name == "square-linf"}
     assert {part for strategy in strategies for part in strategy.split("+")} >= {"plain", "denoise", "transfer-start"}
     assert ("transfer", "plain", "measured") in runs(results, "single") and len(results["image_positions"]) == 8
@@ -109,19 +109,15 @@ def test_the_standard_suite_adapts_transfers_and_headlines_the_worst_case(tmp_pa
     assert without["image_scores"] == list(map(min, *querying)) and without["opponent"] == "without a surrogate"
     assert with_one["image_scores"] == list(map(min, *(row["image_scores"] for row in own)))
     printed = capsys.readouterr()
-    assert (
-        "This takes up to about" in printed.err
-        and "With a surrogate" in printed.out
-        and "upper bound" not in printed.out
-    )
-    assert [affordable_images(seconds, minutes=1) for seconds in (1e3, 2, 1e-3)] == [8, 30, 200]
+    assert "With a surrogate" in printed.out and "upper bound" not in printed.out
+    assert printed.err.index("8 images takes about") < printed.err.index("rf: noise of")
 
 
 def test_label_only_answers_face_the_label_attacks(tmp_path, cnn_set):
     results = attack(
         cnn_set, tmp_path, "attacks=null", "answer=label", "epsilons={linf: 0.5, l0: [20, 200]}", "defences=disco"
     )
-    assert {name for name, _, status in runs(results, "disco") if status == "measured"} == {
+    assert {name for name, _, status in runs(results, "disco") if status != "n/a"} == {
         "evolution-labels",
         "rays",
         "spaevo",

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from clip_disco import store
-from clip_disco.config.recipe import USUAL_PASSES, SourceSettings
+from clip_disco.config.recipe import USUAL_PASSES, Recipe, SourceSettings
 from clip_disco.config.study import HeldOutData
 from clip_disco.data.labelled import LabelledImages
 from clip_disco.data.sources import open_source
@@ -43,8 +43,7 @@ def attackers_images(set_dir: Path, plan: Plan) -> LabelledImages | None:
     return images.relabel(source.classes, manifest.classes)
 
 
-def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) -> Path:
-    """The copy's folder. A finished one is kept for later runs, and an unfinished one resumes."""
+def copy_recipe(set_dir: Path, images: LabelledImages, plan: Plan) -> Recipe:
     manifest = store.read_manifest(set_dir)
     recipe, steps = manifest.recipe, store.trained_steps(set_dir)
     if not (epochs := plan.surrogate.epochs):
@@ -60,23 +59,21 @@ def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) 
         "train": recipe.train.changed({"epochs": epochs, "log_with": []}),
         "train.hardening.passes": USUAL_PASSES if _met_transfers(manifest) else recipe.passes,
     }
-    recipe = recipe.changed(changes)
-    folder = (
-        folder
-        / COPIES_FOLDER
-        / digest(
-            recipe.model_dump(exclude={"output_dir"}),
-            images.keys().tobytes(),
-            images.labels.tobytes(),
-            manifest.classes,
-        )
-    )
+    return recipe.changed(changes)
+
+
+def train_copy(set_dir: Path, images: LabelledImages, plan: Plan, folder: Path) -> Path:
+    """The copy's folder. A finished one is kept for later runs, and an unfinished one resumes."""
+    recipe, classes = copy_recipe(set_dir, images, plan), store.read_manifest(set_dir).classes
+    name = digest(recipe.model_dump(exclude={"output_dir"}), images.keys().tobytes(), images.labels.tobytes(), classes)
+    folder = folder / COPIES_FOLDER / name
     if not (folder / store.MANIFEST).exists():
+        epochs = recipe.train.epochs
         log.info("Training the attacker's copy of the set, for %.3g epochs on %d images", epochs, len(images))
         # The report alone goes to the standard output. A copy is meant to have no held-out images.
         with torch.enable_grad(), redirect_stdout(sys.stderr), _quiet(logging.getLogger(train_set.__module__)):
             splits = Splits(images, images.first(0), images.first(0))
-            train_set(recipe.model_copy(update={"output_dir": str(folder)}), manifest.classes, splits)
+            train_set(recipe.model_copy(update={"output_dir": str(folder)}), classes, splits)
     return folder
 
 

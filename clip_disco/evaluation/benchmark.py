@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -26,11 +25,12 @@ from clip_disco.evaluation.images import fingerprint, labels_of
 from clip_disco.evaluation.jobs import Job
 from clip_disco.evaluation.materials import build_defences
 from clip_disco.evaluation.notes import run_notes
-from clip_disco.evaluation.pace import Pace, affordable_images
+from clip_disco.evaluation.outlook import announce, draft_jobs
+from clip_disco.evaluation.pace import Pace
 from clip_disco.evaluation.plan import Plan
 from clip_disco.evaluation.planning import Planner
 from clip_disco.evaluation.results import NO_DEFENCE, RF, Results
-from clip_disco.evaluation.rows import described_row, with_outcomes
+from clip_disco.evaluation.runner import Runner
 from clip_disco.evaluation.selection import Selection, select_reliable
 from clip_disco.evaluation.study import Request, Study, open_study
 from clip_disco.evaluation.targets import random_targets, target_class, targeted_goal
@@ -59,14 +59,17 @@ def run_plan(
     with full_fp32(device):
         with processes.local_main_process_first():
             study = open_study(request, _with_shared_requests(plan, processes.num_processes), device)
-        cache = Cache(folder, processes)
+        cache, pace = Cache(folder, processes), Pace(study.examples[0], processes.num_processes)
+        # A set's suite first calibrates and trains, for longer than anybody should wait without a word.
+        has_outlook = study.disco and not (plan.attacks or study.models or request.defences)
+        wanted, is_announced = _outlook(study, plan, pace, cache) if has_outlook else (plan.images, False)
         defences, notes = build_defences(study, plan, request.defences, cache)
         if any(getattr(defence.network, "takes_8_bits", False) for defence in defences.values()):
             plan = plan.model_copy(update={"quantize": True})
-        planner, pace = Planner(study, plan, cache), Pace(study.examples[0])
+        planner = Planner(study, plan, cache)
         jobs = planner.jobs(defences)
         key = (list(map(planner.identity, defences.values())), fingerprint(study.images), plan.seed, plan.draws)
-        wanted = plan.images or (USUAL_IMAGES if plan.attacks else _suite_size(jobs, plan, pace, cache, key))
+        wanted = wanted or (USUAL_IMAGES if plan.attacks else _suite_size(jobs, plan, pace, cache, key))
         chosen = _choose_images(study, defences, plan, wanted, cache, key)
         ((images, labels),) = study.images.at([np.array(chosen.positions)])
         images, goal = on_grid(images) if plan.quantize else images, _goal(study, plan, labels, jobs)
@@ -87,28 +90,20 @@ def run_plan(
             rows=[],
             **_roles(study, defences),
         )
-        files = [_files(job, (planner.key(job), clean_name), plan.trials) for job in jobs]
-        # For each job and trial, the images that this process has still to attack.
-        waiting = [[cache.own_missing(names, len(labels)) for names in trials] for trials in files]
-        counts = [(job, sum(map(len, trials))) for job, trials in zip(jobs, waiting, strict=True)]
-        seconds = sum(pace.seconds_per_image(job) * count for job, count in counts if count)
-        estimate = tqdm.format_interval(seconds)
-        log.info("This takes up to about %s, and less as images break. A rerun resumes it.", estimate)
+        runner = Runner(jobs, plan, planner, cache, chosen, images, goal)
+        counts = [(job, runner.waiting(job)) for job in jobs]
+        if not is_announced:
+            seconds = sum(pace.seconds_per_image(job) * count for job, count in counts if count)
+            estimate = tqdm.format_interval(seconds)
+            log.info("This takes up to about %s, and less as images break. A rerun resumes it.", estimate)
 
-        total = sum(max(1, job.settings.budget * job.settings.runs) * count for job, count in counts)
+        order, total = runner.order(results.headline), sum(job.steps * count for job, count in counts)
         with progress_bar("attacking", total, "query", processes.is_main_process) as bar:
-            for job, trial_files, trial_images in zip(jobs, files, waiting, strict=True):
-                bar.set_description(f"{job.row}, {job.settings.attack.title()}, {job.settings.strategy}", refresh=False)
-                for trial, (names, indices) in enumerate(zip(trial_files, trial_images, strict=True)):
-                    for batch, outcomes in job.run(images, goal, indices, trial, bar.update):
-                        cache.save_batch(names, batch, outcomes)
-                        bar.update(0 if job.settings.budget else len(batch))
-                    cache.join(names, len(labels))
-                update: dict = {"requests": _requests(defences), "complete": job is jobs[-1]}
+            for place in order:
+                runner.run(place, bar)
+                update = {"rows": runner.rows(), "requests": _requests(defences), "complete": place == order[-1]}
                 if processes.is_main_process:
-                    rows = _rows(job, trial_files, chosen, cache)
-                    results = with_worst_cases(results.model_copy(update=update | {"rows": results.rows + rows}))
-                    on_results(results)
+                    on_results(results := with_worst_cases(results.model_copy(update=update)))
         return results if processes.is_main_process else None
 
 
@@ -119,16 +114,26 @@ def _with_shared_requests(plan: Plan, processes: int) -> Plan:
     )
 
 
+def _outlook(study: Study, plan: Plan, pace: Pace, cache: Cache) -> tuple[int, bool]:
+    """The number of images, and whether the time was announced. A run that resumes has less to do, and tells later."""
+    assert study.disco
+    jobs, key = draft_jobs(study, plan, cache), (study.disco.identity(study.examples[0]), plan.seed, plan.draws)
+    images, is_new = plan.images or _suite_size(jobs, plan, pace, cache, key), []
+    cache.remembered("outlook", (*key, _runs(jobs), images), lambda: is_new.append(True))
+    if is_new:
+        announce(study, plan, jobs, pace, images)
+    return images, bool(is_new)
+
+
 def _suite_size(jobs: list[Job], plan: Plan, pace: Pace, cache: Cache, key: tuple) -> int:
     """Remembered, as another timing would choose other images, and a rerun could not resume."""
-    running = [job for job in jobs if not job.skip_reason]
+    key = (*key, _runs(jobs), plan.minutes, plan.trials, plan.takes_shortcuts)
+    return cache.remembered("size", key, lambda: pace.affordable_images(jobs, plan))
 
-    def size() -> int:
-        seconds = sum(map(pace.seconds_per_image, running)) * plan.trials
-        return affordable_images(seconds / cache.processes.num_processes, plan.minutes)
 
-    runs = [(job.row, job.settings.attack.title(), job.settings.strategy, job.settings.budget) for job in running]
-    return cache.remembered("size", (*key, runs, plan.radii, plan.minutes, plan.trials), size)
+def _runs(jobs: list[Job]) -> list[tuple]:
+    running = [(job.row, job.settings) for job in jobs if not job.skip_reason]
+    return [(row, run.attack.title(), run.strategy, run.budget, run.epsilon) for row, run in running]
 
 
 def _choose_images(
@@ -185,26 +190,6 @@ def _roles(study: Study, defences: Mapping[str, Defence]) -> dict:
     plain = [row for row, defence in defences.items() if isinstance(defence, Disco) and not defence.is_random]
     headline = [row for row in defences if row not in (*baselines.values(), *plain) or len(study.models) > 1]
     return {"baselines": baselines, "headline": headline or list(defences)}
-
-
-def _files(job: Job, key: tuple, trials: int) -> list[list[str]]:
-    """For each trial, the name of each radius's outcome."""
-    settings = job.settings
-    prefix = re.sub(r"[^\w.+-]", "-", f"{job.row:.40}_{settings.attack.title():.40}_{settings.strategy}")
-    # One run of a label attack serves all its radii, and its search depends on them.
-    radii = settings.epsilon if settings.attack.sees == "labels" else None
-    return [
-        [f"{prefix}_{radius:.4g}_{work_digest(*key, trial, radius, radii)}" for radius in settings.epsilon]
-        for trial in range(0 if job.skip_reason else trials)
-    ]
-
-
-def _rows(job: Job, files: list[list[str]], chosen: Selection, cache: Cache) -> list:
-    rows = [described_row(job, radius, chosen) for radius in job.settings.epsilon]
-    if job.skip_reason:
-        return rows
-    trials = zip(*(map(cache.path, names) for names in files), strict=True)
-    return [with_outcomes(row, job, cache.folder, paths) for row, paths in zip(rows, trials, strict=True)]
 
 
 def _requests(defences: Mapping[str, Defence]) -> dict[str, int]:

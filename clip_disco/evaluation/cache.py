@@ -63,17 +63,21 @@ class Cache:
     def path(self, name: str) -> Path:
         return self.folder / IMAGES_FOLDER / f"{name}.safetensors"
 
-    def own_missing(self, names: list[str], images: int) -> Tensor:
-        """This process's share of the images that one of these outcomes still lacks."""
+    def is_joined(self, names: list[str]) -> bool:
+        return self.agreed(lambda: all(self.path(name).exists() for name in names))
+
+    def own_missing(self, names: list[str], images: Tensor) -> Tensor:
+        """This process's share of those `images` that one of these outcomes still lacks."""
+        wanted = set(images.tolist())
 
         def done(name: str) -> set[int]:
             if self.path(name).exists():
-                return set(range(images))
+                return wanted
             return {
                 index for path in self._batches(name) for index in read_tensors(path, "indices")["indices"].tolist()
             }
 
-        missing = self.agreed(lambda: sorted(set(range(images)) - set.intersection(*map(done, names))))
+        missing = self.agreed(lambda: sorted(wanted - set.intersection(*map(done, names))))
         return torch.tensor(missing).long().tensor_split(self.processes.num_processes)[self.processes.process_index]
 
     def save_batch(self, names: list[str], indices: Tensor, outcomes: list[Outcome]) -> None:
@@ -82,26 +86,30 @@ class Cache:
             path.parent.mkdir(exist_ok=True)
             _write(path, {"indices": indices, **outcome.tensors()})
 
-    def join(self, names: list[str], images: int) -> None:
+    def join(self, names: list[str], attacked: list[int], untouched: Outcome) -> None:
         """Once every process has saved its batches, put each outcome into one file."""
         self.processes.wait_for_everyone()
-        for name in names if self.processes.is_main_process else ():
-            if not self.path(name).exists():
-                _write(self.path(name), self._joined(name, images))
+        if not self.processes.is_main_process:
+            return
+        for name in (name for name in names if not self.path(name).exists()):
+            whole, seen = self.unjoined(name, untouched)
+            if not seen.issuperset(attacked):
+                raise DiscoError(
+                    f"{self.folder} lacks the work of some processes: output_dir must be shared among them"
+                )
+            _write(self.path(name), whole)
+        for name in names:  # only now, as a pilot that resumes reads the batches of all its radii
             shutil.rmtree(self.folder / WORK_FOLDER / name, ignore_errors=True)
 
-    def _joined(self, name: str, images: int) -> dict[str, Tensor]:
-        whole: dict[str, Tensor] = {}
-        unseen = torch.ones(images, dtype=torch.bool)
+    def unjoined(self, name: str, untouched: Outcome) -> tuple[dict[str, Tensor], set[int]]:
+        """The outcome so far, and the images that it covers."""
+        whole, seen = {key: values.clone() for key, values in untouched.tensors().items()}, set()
         for batch in map(read_tensors, self._batches(name)):
             indices = batch.pop("indices")
-            whole = whole or {key: values.new_empty(images, *values.shape[1:]) for key, values in batch.items()}
             for key, values in batch.items():
-                whole[key][indices] = values
-            unseen[indices] = False
-        if unseen.any():
-            raise DiscoError(f"{self.folder} lacks the work of some processes: output_dir must be shared among them")
-        return whole
+                whole[key][indices] = values.to(whole[key].dtype)
+            seen.update(indices.tolist())
+        return whole, seen
 
     def _batches(self, name: str) -> list[Path]:
         return sorted((self.folder / WORK_FOLDER / name).glob("*.safetensors"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from clip_disco.attacks.goal import Goal
@@ -29,6 +30,18 @@ class Job:
     precision: Precision = "fp32"  # of its queries
     marks: Sequence[int] = ()
     is_benchmark: bool = True  # which fixes the defence's draws, and looks for each image's fall
+
+    @property
+    def steps(self) -> int:
+        """Of the progress bar, for each image."""
+        return max(1, self.settings.budget * self.settings.runs)
+
+    def untouched(self, images: Tensor) -> Outcome:
+        """What is recorded for images that it did not attack. Their scores are NaN."""
+        count, nothing = len(images), torch.zeros(len(images), dtype=torch.long)
+        scores, curve = (torch.full(shape, torch.nan).double() for shape in ((count,), (count, len(self.marks))))
+        never = torch.full((count,), torch.inf)
+        return Outcome(images.cpu().clone(), nothing, scores, torch.zeros(count), curve, never, nothing.clone())
 
     def setup(self, defence_seed: int = 0, scoring_seed: int = 0, surrogate_seed: int = 0) -> Setup:
         victim = self.defence.variant(defence_seed if self.is_benchmark else None, self.precision)

@@ -44,6 +44,11 @@ def run_notes(plan: Plan, chosen: Selection, wanted: int, jobs: Sequence[Job]) -
         for job in guarded
         if (job.row, job.settings.attack.norm) not in aware
     )
+    if plan.takes_shortcuts:
+        notes.append(
+            "Later attacks spared the images that were lost already, and those that their pilot showed to be out of "
+            "reach. shortcuts=false runs every attack on every image."
+        )
     if plan.attacks or plan.strategies:
         notes.append(
             "Only the attacks that the plan names were run, so read these figures as upper bounds. "

@@ -71,6 +71,7 @@ class Plan(SetStudy, AttackOptions):
     epsilons: Radii = Field(default=DEFAULT_RADII)
     images: PositiveInt | None = None
     minutes: PositiveFloat = 20.0
+    shortcuts: bool = True
     clean_images: NonNegativeInt = 256
     trials: Annotated[int, Field(ge=1, le=1000)] = 1
     curve_points: Annotated[int, Field(ge=0, le=20)] = 4
@@ -78,6 +79,11 @@ class Plan(SetStudy, AttackOptions):
     noise: NoiseSettings = NoiseSettings()
     guard: GuardLimits = GuardLimits()
     model: ExternalSettings = ExternalSettings()
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whoever names attacks or repeats them wants each one's own figure."""
+        return self.shortcuts and not (self.attacks or self.strategies) and self.trials == 1
 
     @property
     def radii(self) -> dict[Norm, list[float]]:

@@ -24,8 +24,10 @@ from clip_disco.loading import load
 
 
 class Planner:
-    def __init__(self, study: Study, plan: Plan, saved: Cache) -> None:
-        self._study, self._plan, self._cache = study, plan, saved
+    """A draft's jobs are for timing: the set stands in for its copy, and the precision is a guess."""
+
+    def __init__(self, study: Study, plan: Plan, saved: Cache, is_draft: bool = False) -> None:
+        self._study, self._plan, self._cache, self._is_draft = study, plan, saved, is_draft
         self.notes: list[str] = []
         self.identity, self._imitation = cache(self._identity), cache(self._imitate)
         self._copy = cache(self._train_copy)
@@ -81,6 +83,8 @@ class Planner:
         plan = self._plan
         if not (images := attackers_images(set_dir, plan)):
             return None
+        if self._is_draft:
+            return self._study.disco
         self.notes.append(copy_note(set_dir, images, plan))
         folder = train_copy(set_dir, images, plan, self._cache.folder)
         self._cache.processes.wait_for_everyone()
@@ -89,6 +93,8 @@ class Planner:
     def _precision(self, job: Job) -> Precision:
         settings, examples = job.settings, self._study.examples
         wanted = resolve_precision(self._plan.precision, self._study.device)
+        if self._is_draft:
+            return wanted if job.defence.has_bf16 and job.defence.is_random else "fp32"
         reading = (
             settings.repeats,
             settings.uses("denoise"),

@@ -13,6 +13,7 @@ from clip_disco.errors import DiscoError
 
 RESULTS = "results.json"
 NO_DEFENCE, RF = "no defence", "RF"
+LOST = 0.1  # an image with no higher score is spared the later attacks of the suite, and then counts as 0
 Interval = tuple[float, float]
 
 
@@ -40,7 +41,7 @@ class Row(Settings):
     clean_accuracy: float
     clean_interval: Interval
     clean_images: int
-    status: Literal["measured", "n/a"] = "measured"
+    status: Literal["measured", "n/a", "not needed"] = "measured"
     reason: str | None = None
     robust_accuracy: float | None = None
     interval: Interval | None = None
@@ -50,11 +51,19 @@ class Row(Settings):
     mean_queries: float | None = None
     mean_answered: float | None = None  # behind a guard
     curve: list[CurvePoint] = Field(default=[])
-    image_scores: list[float] = Field(default=[])
+    image_scores: list[float | None] = Field(default=[])  # None where an image was spared
     image_queries: list[int] = Field(default=[])
     image_falls: list[int | None] = Field(default=[])
     trial_scores: list[list[float]] = Field(default=[])
     files: list[str] = Field(default=[])
+
+    def scores_or(self, spared: float) -> list[float]:
+        return [spared if score is None else score for score in self.image_scores]
+
+    @property
+    def is_partial(self) -> bool:
+        """Then its figures are for the weakest images that earlier attacks left, and compare with no other row's."""
+        return None in self.image_scores
 
     @property
     def setting(self) -> str:

@@ -1,5 +1,6 @@
 """Turn a job's saved outcomes into a row of the results."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,22 +44,29 @@ def with_outcomes(row: Row, job: Job, folder: Path, trials: Sequence[Path]) -> R
     scores, queries, curves, falls, answered = (
         torch.stack([trial[name] for trial in saved]).double() for name in saved[0]
     )
+    attacked = ~scores[0].isnan()
+    by_image = {
+        "images": int(attacked.sum()),
+        "image_scores": [None if math.isnan(score) else score for score in scores.mean(0).tolist()],
+        "image_queries": queries.mean(0).ceil().long().tolist(),
+        "image_falls": [None if fall == torch.inf else int(fall) for fall in falls.median(0).values.tolist()],
+        "files": [path.relative_to(folder).as_posix() for path in trials],
+    }
+    if not attacked.any():
+        return row.model_copy(update=by_image | {"status": "not needed", "reason": "every image was lost already"})
+    scores, queries, curves, answered = (values[:, attacked] for values in (scores, queries, curves, answered))
     by_mark = zip([*job.marks, row.queries], [*curves.mean(0).T, scores.mean(0)], strict=True)
     estimates = {mark: accuracy_estimate(values) for mark, values in by_mark}
     curve = [
         CurvePoint(queries=mark, robust_accuracy=e.mean, interval=(e.low, e.high)) for mark, e in estimates.items()
     ]
-    results = {
+    results = by_image | {
         "robust_accuracy": curve[-1].robust_accuracy,
         "interval": curve[-1].interval,
         "mean_queries": queries.mean().item(),
         "curve": curve,
-        "image_scores": scores.mean(0).tolist(),
-        "image_queries": queries.mean(0).ceil().long().tolist(),
-        "image_falls": [None if fall == torch.inf else int(fall) for fall in falls.median(0).values.tolist()],
         "scoring": "exact" if job.defence.is_exact or not job.defence.is_random else f"{job.settings.draws} draws",
         "query_precision": job.precision,
-        "files": [path.relative_to(folder).as_posix() for path in trials],
     }
     if isinstance(job.defence, Guarded):
         results["mean_answered"] = answered.mean().item()

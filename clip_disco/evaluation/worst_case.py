@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_disco.evaluation.results import Results, Row, WorstCase
+from clip_disco.evaluation.results import LOST, Results, Row, WorstCase
 from clip_disco.intervals import Estimate, accuracy_estimate, paired_difference
 
 RETRIES = (1, 2, 5, 10, 20, 50, 100, 1000)
@@ -19,7 +19,7 @@ def with_worst_cases(results: Results) -> Results:
 
 def worst_cases(rows: Sequence[Row], dropped: int = 0) -> list[WorstCase]:
     """A case is left out where no attack of its kind ran at its radius. The white box belongs to none."""
-    measured = [row for row in rows if row.status == "measured" and row.surrogate != "victim"]
+    measured = [row for row in rows if row.status != "n/a" and row.surrogate != "victim"]
     kinds = dict.fromkeys((row.defence, row.norm, row.epsilon, bool(row.surrogate)) for row in measured)
     cases = []
     for defence, norm, epsilon, has_surrogate in kinds:
@@ -27,8 +27,8 @@ def worst_cases(rows: Sequence[Row], dropped: int = 0) -> list[WorstCase]:
         # Of equal results the first is named, so the largest radius goes first.
         allowed = sorted((row for row in within if has_surrogate or not row.surrogate), key=lambda row: -row.epsilon)
         opponent: Any = "with a surrogate" if has_surrogate else "without a surrogate"
-        scores = torch.tensor([row.trial_scores or [row.image_scores] for row in allowed], dtype=torch.float64)
-        lowest = scores.amin(0)  # [trials, images]
+        scores = _scores(allowed)
+        lowest = lowest_scores(allowed)
         estimate = accuracy_estimate(lowest.mean(0))
         over_all = accuracy_estimate(torch.cat([lowest.mean(0), lowest.new_zeros(dropped)]))
         cases.append(
@@ -45,12 +45,23 @@ def worst_cases(rows: Sequence[Row], dropped: int = 0) -> list[WorstCase]:
                 over_all_interval=(over_all.low, over_all.high),
                 tenth_falls_after=queries_to_fall(allowed, 0.1),
                 half_falls_after=queries_to_fall(allowed, 0.5),
-                fooled_within=fooled_within(lowest, _draws(allowed[0])),
+                fooled_within=fooled_within(lowest, _draws(next(row for row in allowed if row.scoring))),
                 image_scores=lowest.mean(0).tolist(),
                 image_attacks=[allowed[index].run for index in scores.mean(1).argmin(0).tolist()],
             )
         )
     return cases
+
+
+def lowest_scores(rows: Sequence[Row]) -> Tensor:
+    """[trials, images]. A lost image that some attack has spared counts as 0, which that attack could not beat."""
+    scores = _scores(rows)
+    lowest = scores.amin(0)
+    return lowest.masked_fill((lowest <= LOST) & scores.isinf().any(0), 0.0)
+
+
+def _scores(rows: Sequence[Row]) -> Tensor:
+    return torch.tensor([row.trial_scores or [row.scores_or(math.inf)] for row in rows], dtype=torch.float64)
 
 
 def case_difference(results: Results, case: WorstCase, other: str) -> Estimate | None:
@@ -66,7 +77,7 @@ def queries_to_fall(rows: Sequence[Row], share: float) -> int | None:
     """After which `share` of the images have fallen, each to its quickest attack, if so many ever do."""
     by_image = zip(*(row.image_falls for row in rows if row.image_falls), strict=True)
     falls = sorted(min(found) for each in by_image if (found := [fall for fall in each if fall is not None]))
-    needed = math.ceil(round(share * rows[0].images, 6))
+    needed = math.ceil(round(share * len(rows[0].image_scores), 6))
     return falls[needed - 1] if len(falls) >= needed else None
 
 

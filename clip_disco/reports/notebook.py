@@ -89,7 +89,7 @@ class BenchmarkResults:
             points = [
                 Point(f"{row.defence}, {row.run}, {radius(row)}", point.queries, point.robust_accuracy, point.interval)
                 for row in self.data.rows
-                for point in (row.curve if row.queries else ())
+                for point in (row.curve if row.queries and not row.is_partial else ())
             ]
         else:
             raise DiscoError(f"against should be 'radius' or 'queries', got {against!r}")

@@ -30,6 +30,7 @@ def render_page(results: Results, folder: Path, verdict: list[str]) -> str:
     templates.globals["radius"] = radius
     charts = Charts(row.defence for row in results.rows)
     measured = [row for row in results.rows if row.status == "measured"]
+    whole = [row for row in measured if not row.is_partial]
 
     def drawn(groups: Captioned, x_label: str, y_label: str, is_log: bool) -> dict[str, str]:
         return {
@@ -43,8 +44,8 @@ def render_page(results: Results, folder: Path, verdict: list[str]) -> str:
         headline=headline(results),
         every_run=every_run(results),
         retries=retries(results),
-        radius_charts=drawn(_grouped(_against_radius(results.worst_cases, measured)), "Radius", ROBUST, False),
-        query_charts=drawn(_grouped(_against_queries(measured)), "Queries", ROBUST, True),
+        radius_charts=drawn(_grouped(_against_radius(results.worst_cases, whole)), "Radius", ROBUST, False),
+        query_charts=drawn(_grouped(_against_queries(whole)), "Queries", ROBUST, True),
         retry_charts=drawn(_grouped(_against_retries(results.worst_cases)), "Tries", "Fooled at least once", True),
         listed_images=min(len(results.image_positions), MOST_LISTED_IMAGES),
         galleries=_galleries(results, measured, folder),
@@ -100,7 +101,7 @@ def _galleries(results: Results, rows: list[Row], folder: Path) -> list[dict[str
 
 def _pictures(results: Results, row: Row, clean: Tensor, folder: Path) -> Iterator[dict[str, Any]]:
     saved = read_tensors(folder / row.files[0], "adversarial", "scores")
-    for index in saved["scores"].argsort(stable=True)[:PICTURES_PER_ROW].tolist():
+    for index in saved["scores"].argsort(stable=True)[: min(PICTURES_PER_ROW, row.images)].tolist():
         change = saved["adversarial"][index] - clean[index]
         largest = float(change.abs().max())
         yield {

@@ -27,12 +27,13 @@ class Report:
     """Call it with the results each time that they grow."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self._has_begun = folder / RESULTS, False
+        self.path = folder / RESULTS
+        self.latest: Results | None = None
 
     def __call__(self, results: Results) -> None:
-        if not self._has_begun and not self._resumes(results):
+        if not self.latest and not self._resumes(results):
             set_aside(self.path)
-        self._has_begun = True
+        self.latest = results
         page = _ours(self.path, ".html")
         write_atomically(
             {self.path: results.model_dump_json(indent=1).encode(), _ours(self.path, ".csv"): _csv(results)}
@@ -43,7 +44,7 @@ class Report:
         """Whether the results on disk are an earlier try at these same ones."""
         with suppress(DiscoError):
             earlier, rows = read_results(self.path), results.rows
-            return earlier.plan == results.plan and earlier.rows[: len(rows)] == rows and bool(rows[0].files)
+            return earlier.plan == results.plan and all(row in earlier.rows for row in rows) and bool(rows[0].files)
         return False
 
 

@@ -75,8 +75,9 @@ def _described(row: Row) -> list[str]:
 
 def _measured(row: Row) -> list[str]:
     if row.robust_accuracy is None or row.interval is None:
-        return ["n/a", ""]
+        return [row.status, ""]
     spent = f"{row.mean_queries:,.0f} of {row.queries:,}" if row.queries else "none"
     spent += f", {row.mean_answered:,.0f} answered" if row.queries and row.mean_answered is not None else ""
     spread = "" if row.trial_deviation is None else f" ± {100 * row.trial_deviation:.1f}"
-    return [f"{Estimate(row.robust_accuracy, *row.interval)}{spread}", spent]
+    part = f" of {row.images} weakest" * row.is_partial
+    return [f"{Estimate(row.robust_accuracy, *row.interval)}{spread}{part}", spent]

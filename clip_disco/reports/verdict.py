@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from clip_disco.evaluation.results import Results, Row, WorstCase
-from clip_disco.evaluation.worst_case import case_difference
+from clip_disco.evaluation.worst_case import case_difference, lowest_scores
 from clip_disco.intervals import Estimate, accuracy_estimate
 from clip_disco.reports.tables import radius
 
@@ -21,16 +19,17 @@ WITHOUT_QUERIES = {
 def verdict(results: Results, warnings: Sequence[str] = ()) -> list[str]:
     """Paragraphs. Every bracket is a 95% interval."""
     paragraphs = [*warnings, *([] if results.complete else [UNFINISHED])]
+    attacked = len(results.image_positions)
     for defence in results.headline:
         if not (rows := [row for row in results.rows if row.defence == defence]):
             continue
         clean = _percent(Estimate(rows[0].clean_accuracy, *rows[0].clean_interval))
         paragraphs.append(
-            f"{defence} is right on {clean} of {rows[0].clean_images:,} clean images. {rows[0].images:,} images that "
+            f"{defence} is right on {clean} of {rows[0].clean_images:,} clean images. {attacked:,} images that "
             f"every defence always gets right were attacked. Brackets are 95% intervals."
         )
         for name in dict.fromkeys(map(radius, rows)):
-            measured = [row for row in rows if radius(row) == name and row.status == "measured"]
+            measured = [row for row in rows if radius(row) == name and row.status != "n/a"]
             cases = [case for case in results.worst_cases if (case.defence, radius(case)) == (defence, name)]
             sentences = [sentence for case in cases for sentence in _about_case(results, case)]
             paragraphs.append(" ".join([*sentences, *_without_queries(measured)]) or f"No attack applied at {name}.")
@@ -66,8 +65,8 @@ def _about_case(results: Results, case: WorstCase) -> Iterator[str]:
 
 def _without_queries(rows: Sequence[Row]) -> Iterator[str]:
     for kind, sentence in WITHOUT_QUERIES.items():
-        if scores := [row.image_scores for row in rows if row.surrogate == kind and not row.queries]:
-            yield sentence.format(_percent(accuracy_estimate(torch.tensor(scores).amin(0))))
+        if found := [row for row in rows if row.surrogate == kind and not row.queries]:
+            yield sentence.format(_percent(accuracy_estimate(lowest_scores(found).mean(0))))
 
 
 def _percent(estimate: Estimate) -> str:
