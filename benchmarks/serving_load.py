@@ -22,7 +22,11 @@ import httpx
 import numpy as np
 from PIL import Image
 
+from clip_disco.config.use import Serving
+from clip_disco.data.images import decode
 from clip_disco.data.walk import images_below
+from clip_disco.hardware import keep_freed_memory
+from clip_disco.serving.predictor import Predictor
 
 CLIENTS, HUGE_CLIENTS, BAD_EVERY = 32, 3, 10
 HUGE_SIDE, HUGE_MODES = 8000, ("RGB", "RGBA", "I;16", "LA")
@@ -55,6 +59,15 @@ async def over_http(address: str, uploads: Iterator[bytes], huge: list[bytes], s
     )
 
 
+def in_process(set_dir: str, files: list[bytes], seconds: float) -> None:
+    """The same work without a server or a guard: decode a full batch, and answer it."""
+    predictor, uploads, batches, start = Predictor(set_dir, Serving()), cycle(files), 0, 0.0
+    while not batches or time.perf_counter() - start < seconds:
+        predictor([decode({"bytes": next(uploads), "path": None}, predictor.preprocess) for _ in range(CLIENTS)])
+        start, batches = start or time.perf_counter(), batches + 1  # the first warms up
+    print(f"In process: {(batches - 1) * CLIENTS / (time.perf_counter() - start):.1f} images/s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("set_dir")
@@ -76,6 +89,8 @@ def main() -> None:
             finally:
                 server.terminate()
     print(f"The server's peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9:.2f} GB")
+    keep_freed_memory()  # as the server does
+    in_process(options.set_dir, files, options.seconds)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,13 @@ import torch
 
 from clip_disco.hardware import keep_freed_memory
 from clip_disco.terminal import print_table
-from races import adapters, attacks, cnns, memory
+from races import adapters, attacks, cnns, hardening, memory, runtimes
 from races.timing import DEVICE, HEADER, Options
 
 GROUPS = {
     "adapters": adapters.against_peft,
+    "hardening": hardening.against_peft,
+    "runtimes": runtimes.against_runtimes,
     "scaling": adapters.scaling,
     "memory": memory.peak_in_training,
     "attacks": attacks.against_libraries,

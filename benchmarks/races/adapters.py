@@ -31,16 +31,18 @@ def backbone_of(options: Options) -> Backbone:
     return load_backbone(AdapterModel(backbone=options.backbone, pretrained=pretrained))
 
 
-def build(options: Options, last_blocks: int | None, count: int = 5) -> tuple[AdapterParticles, Recipe]:
+def build(
+    options: Options, last_blocks: int | None, count: int = 5, is_hardened: bool = False
+) -> tuple[AdapterParticles, Recipe]:
     model = {"particles": count, "lora": {"last_blocks": last_blocks}}
     recipe: Any = validate(Recipe, {"output_dir": "unused", "data": {"source": "unused"}, "model": model})
     backbone = backbone_of(options)
     head = Head(F.normalize(torch.randn(CLASSES, backbone.tower.visual.output_dim), dim=-1), scale=100.0)
-    particles = AdapterParticles(backbone, recipe.model, list(map(str, range(CLASSES))), head).to(DEVICE)
-    for name, weight in particles.adapters.named_parameters():
+    particles = AdapterParticles(backbone, recipe.model, list(map(str, range(CLASSES))), head, is_hardened).to(DEVICE)
+    for name, weight in particles.named_parameters():
         if name.endswith("lora_B"):
             torch.nn.init.normal_(weight, std=0.01)
-    return particles, recipe
+    return particles, recipe.settled() if is_hardened else recipe
 
 
 def against_peft(options: Options) -> Iterator[Line]:

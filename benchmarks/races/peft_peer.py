@@ -12,6 +12,15 @@ from clip_disco.models.adapters import AdapterParticles
 from clip_disco.training.objectives import particle_losses
 
 RECOMPILATIONS = 256  # PEFT's active adapter, each shape and each mode need their own
+SHARED = "shared"
+
+
+def _by_path(adapters: Any) -> dict[str, Any]:
+    return {
+        f"transformer.resblocks.{block}.mlp.{name}": lora
+        for block, layers in adapters.items()
+        for name, lora in layers.items()
+    }
 
 
 class BareTower:
@@ -20,24 +29,25 @@ class BareTower:
         self.mean, self.std, self.head = particles.mean, particles.std, particles.head
 
     def logits(self, images: Tensor, **options: Any) -> Tensor:
-        return self.head(self.model(((images - self.mean) / self.std).bfloat16(), **options))
+        return self.head(self.embeddings(images, **options))
+
+    def embeddings(self, images: Tensor, **options: Any) -> Tensor:
+        return self.model(((images - self.mean) / self.std).bfloat16(), **options)
 
 
 class Peft(BareTower):
     def __init__(self, particles: AdapterParticles, compiled: bool = False) -> None:
         super().__init__(particles)
-        loras = {
-            f"transformer.resblocks.{block}.mlp.{name}": lora
-            for block, layers in particles.adapters.items()
-            for name, lora in layers.items()
-        }
+        loras = _by_path(particles.adapters)
         config = LoraConfig(r=4, lora_alpha=16, target_modules=list(loras))
         self.names = [f"p{index}" for index in range(particles.count)]
         self.model = get_peft_model(self.model, config, self.names[0])
-        for index, name in enumerate(self.names):
-            if index:
+        sources = {name: (loras, index) for index, name in enumerate(self.names)}
+        sources |= {SHARED: (_by_path(particles.shared), 0)} if particles.has_shared else {}
+        for name, (stacked, index) in sources.items():
+            if name != self.names[0]:
                 self.model.add_adapter(name, config)
-            for path, lora in loras.items():
+            for path, lora in stacked.items():
                 self.model.get_submodule(path).lora_A[name].weight.data = lora.lora_A[index].detach().clone()
                 self.model.get_submodule(path).lora_B[name].weight.data = lora.lora_B[index].detach().clone()
         self.model.to(torch.bfloat16).eval()

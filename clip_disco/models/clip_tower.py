@@ -145,7 +145,7 @@ def _attend(attention: Any, layers: _Layers, index: int, tokens: Tensor, route: 
 def _weighted_values(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """On a CPU in bf16, the fused kernel is slower than plain products, and several times so backwards."""
     if value.is_cpu and value.dtype == torch.bfloat16 and key.shape[2] <= FEW_TOKENS:
-        return ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
+        return ((query * query.shape[-1] ** -0.5) @ key.contiguous().mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value)
 
 

@@ -16,6 +16,7 @@ from clip_disco.models.gates import Gates
 from clip_disco.models.kernels.cuda_graphs import padded
 
 LAYERS_AT_ONCE, VALUES_AT_ONCE = 8, 2**15  # for each image
+USUAL_LAYERS = 24  # without a spread, so many are drawn at once
 
 
 class GatedRouter(Router):
@@ -35,7 +36,13 @@ class GatedRouter(Router):
     def gates(self, routes: int, images: int, uniform: Uniform) -> Gates:
         drawn: list[Tensor] = []
 
-        def weights(tokens: int, rank: int, dtype: torch.dtype) -> Tensor:
+        def whole_adapters(tokens: int, rank: int, dtype: torch.dtype) -> Tensor:
+            if not drawn:
+                shares = self._drawn(uniform, USUAL_LAYERS)[..., None, :] / self.size
+                drawn[:] = shares.to(dtype).repeat_interleave(rank, -1).unbind(2)
+            return drawn.pop()
+
+        def with_spread(tokens: int, rank: int, dtype: torch.dtype) -> Tensor:
             if not drawn or drawn[-1].shape[2] < tokens:
                 # A few layers at once: for one image, each small operation costs more to call than to do.
                 layers = min(max(1, VALUES_AT_ONCE // (tokens * self.particles * rank)), LAYERS_AT_ONCE)
@@ -45,7 +52,7 @@ class GatedRouter(Router):
                 drawn[:] = (scales * shares).flatten(-2).to(dtype).unbind(2)
             return drawn.pop()[:, :, :tokens]
 
-        return Gates(routes, images, weights)
+        return Gates(routes, images, with_spread if self.spread else whole_adapters)
 
     def answers(
         self, particles: Particles, images: Tensor, repeats: int, precision: Precision, known: Tensor | None = None
