@@ -60,16 +60,21 @@ def queries(results):
     return sum(sum(row["image_queries"]) for row in results["rows"])
 
 
-def test_shortcuts_save_queries_and_raise_no_worst_case(tmp_path, hardened_set, capsys):
+def test_shortcuts_save_queries_and_raise_no_worst_case(tmp_path, hardened_set, capsys, monkeypatch):
+    monkeypatch.setattr("clip_disco.reports.charts.Charts.lines", lambda *_: b"")  # they take longer than the attacks
     keys = (*SUITE, "epsilons=[0.02,0.6]", "queries=12", "defences=[single,disco,guarded]")
     full = attack(hardened_set, tmp_path, *keys, "shortcuts=false")
     capsys.readouterr()
     quick = attack(hardened_set, tmp_path, *keys)
     assert [row["attack"] for row in quick["rows"]] == [row["attack"] for row in full["rows"]]
     assert not any(None in row["image_scores"] for row in full["rows"]) and queries(quick) < 0.7 * queries(full)
-    figures = [(case["robust_accuracy"], cases(full)[key]["robust_accuracy"]) for key, case in cases(quick).items()]
-    assert len(figures) == len(cases(full)) and {round(whole) for _, whole in figures} == {0, 1}
-    assert all(whole - LOST <= short <= whole for short, whole in figures)
+    assert cases(quick).keys() == cases(full).keys()
+    # A smaller batch has other draws, and behind a guard one lucky draw decides an image.
+    steady = [key for key in cases(full) if key[0] != "guarded" or key[1] == 0.02]
+    figures = [(cases(quick)[key]["robust_accuracy"], cases(full)[key]["robust_accuracy"]) for key in steady]
+    assert {whole for _, whole in figures} == {0, 1} and all(short == whole for short, whole in figures)
+    copies = [row["files"] for row in quick["rows"] if (row["attack"], row["epsilon"]) == ("transfer-copy", 0.6)]
+    assert copies[0] != copies[1] == copies[2]
     partial = [row for row in quick["rows"] if None in row["image_scores"]]
     assert {row["status"] for row in partial} == {"measured", "not needed"}
     assert all(row["images"] == 8 - row["image_scores"].count(None) for row in partial)

@@ -42,7 +42,7 @@ def leads(job: Job, jobs: Sequence[Job]) -> bool:
 def has_pilot(job: Job) -> bool:
     """Only where margins show how near an attack came. Labels do not, and behind a guard one lucky answer decides."""
     attack, defence = job.settings.attack, job.defence
-    is_lucky = isinstance(defence, Guarded) and attack.knows_guard
+    is_lucky = isinstance(defence, Guarded) and job.settings.budget
     return defence.gives_scores and not (defence.scores_may_mislead or attack.sees == "labels" or is_lucky)
 
 
