@@ -36,11 +36,14 @@ BLINDING = {
 }
 
 
+@pytest.mark.parametrize("shortcuts", [False, True])
 @pytest.mark.parametrize("kind", BLINDING)
-def test_the_suite_does_not_take_blind_attacks_for_robustness(kind):
-    results = clip_disco.benchmark(model=BLINDING[kind], data=DATA, epsilons=2.5 * LINEAR.least("linf"), images=6)
+def test_the_suite_does_not_take_blind_attacks_for_robustness(kind, shortcuts):
+    keys = {"epsilons": 2.5 * LINEAR.least("linf"), "images": 6, "shortcuts": shortcuts}
+    results = clip_disco.benchmark(model=BLINDING[kind], data=DATA, **keys)
     rows = results.table.set_index("attack").robust_accuracy
-    assert rows["signhunter-linf"] > 0.5 or rows["square-linf"] > 0.5
+    if not shortcuts:  # with them, these attacks are spared the images that others have broken
+        assert rows["signhunter-linf"] > 0.5 or rows["square-linf"] > 0.5
     assert results.worst_cases.robust_accuracy.tolist() == [0]
     assert ("barely move" in " ".join(results.data.notes)) == ("rays" in rows) == (kind != "decoys")
 

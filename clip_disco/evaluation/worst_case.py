@@ -77,7 +77,7 @@ def queries_to_fall(rows: Sequence[Row], share: float) -> int | None:
     """After which `share` of the images have fallen, each to its quickest attack, if so many ever do."""
     by_image = zip(*(row.image_falls for row in rows if row.image_falls), strict=True)
     falls = sorted(min(found) for each in by_image if (found := [fall for fall in each if fall is not None]))
-    needed = math.ceil(round(share * len(rows[0].image_scores), 6))
+    needed = math.ceil(round(share * _scores(rows).shape[-1], 6))
     return falls[needed - 1] if len(falls) >= needed else None
 
 
