@@ -21,6 +21,7 @@ from clip_disco.answers import margin
 from clip_disco.config.study import HeldOutData
 from clip_disco.data.batches import Batches
 from clip_disco.evaluation.held_out import held_out_images
+from clip_disco.hardware import default_device
 from clip_disco.intervals import accuracy_estimate
 from clip_disco.models.identity import LOCAL, LOCAL_WEIGHTS
 from clip_disco.terminal import print_table
@@ -57,7 +58,7 @@ def resized_backbone(folder: Path, pixels: int) -> str:
 
 def served(folder: Path, row: str) -> Any:
     name, router = ROWS[row]
-    model = clip_disco.load(folder / name, router=router, seed=0)
+    model = clip_disco.load(folder / name, router=router, seed=0, device=default_device())
     return model.around(model.first_particle(), torch.empty(0)).variant(0) if row == "Views alone" else model
 
 
@@ -65,7 +66,7 @@ def served(folder: Path, row: str) -> Any:
 def measure(folder: Path, options: argparse.Namespace) -> list[list[Any]]:
     manifest = store.read_manifest(folder / "default")
     validation = held_out_images(manifest, HeldOutData(split="validation")).first(options.clean_images)
-    batches = Batches(validation, manifest.preprocess, torch.device("cpu"), keep=True)
+    batches = Batches(validation, manifest.preprocess, default_device(), keep=True)
     images, labels = map(torch.cat, zip(*batches, strict=True))
     models = {row: served(folder, row) for row in ROWS}
     clean = {row: model.accuracy(images, labels, 1) for row, model in models.items()}

@@ -13,7 +13,7 @@ import torch
 
 from clip_disco.hardware import keep_freed_memory
 from clip_disco.terminal import print_table
-from races import adapters, attacks, cnns, hardening, memory, runtimes
+from races import adapters, attacks, cnns, hardening, memory, overhead, runtimes
 from races.timing import DEVICE, HEADER, Options
 
 GROUPS = {
@@ -23,7 +23,8 @@ GROUPS = {
     "scaling": adapters.scaling,
     "memory": memory.peak_in_training,
     "attacks": attacks.against_libraries,
-    "overhead": attacks.own_overhead,
+    "overhead": overhead.on_the_default,
+    "overhead-cnns": overhead.on_cnns,
     "cnns": cnns.against_a_loop,
 }
 

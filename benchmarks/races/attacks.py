@@ -1,4 +1,4 @@
-"""Attacks on saved MNIST sets: against other libraries, and against the time that the model itself takes."""
+"""Attacks on saved MNIST sets, against those of other libraries."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -11,21 +11,16 @@ from torch import Tensor, nn
 
 import clip_disco
 from clip_disco import cli, store
-from clip_disco.attacks.base import ATTACKS
-from clip_disco.attacks.goal import Goal
 from clip_disco.attacks.norms import Ball
-from clip_disco.attacks.settings import AttackSettings
-from clip_disco.config.reading import validate
 from clip_disco.config.study import HeldOutData
 from clip_disco.data.images import to_unit_range
 from clip_disco.defences.disco import Disco
-from clip_disco.evaluation.harness import Setup, attack_batch
 from clip_disco.evaluation.held_out import held_out_images
 from clip_disco.hardware import full_fp32
 from races.cnns import use_torchs_pools
 from races.timing import DEVICE, Line, Options, compared, now
 
-IMAGES, TRIAL_IMAGES, BATCH = 64, 16, 128
+IMAGES, TRIAL_IMAGES = 64, 16
 SQUARE_QUERIES, HOPSKIPJUMP_STEPS = 1000, 10
 BALLS: dict[str, Ball] = {"square-linf": Ball("linf", 0.1), "hopskipjump": Ball("l2", 2.0)}
 BUDGETS = {"square-linf": range(800, 3000, 100), "hopskipjump": range(250, 5000, 250)}
@@ -34,7 +29,7 @@ PEERS_ROUNDING = 1e-5
 Attacker = Callable[[Tensor, Tensor], Tensor]  # images and labels -> attacked images
 
 
-def _saved_set(options: Options, count: int, steps: int, images: int) -> tuple[Disco, Tensor, Tensor]:
+def saved_set(options: Options, count: int, steps: int, images: int) -> tuple[Disco, Tensor, Tensor]:
     """With test images that it classifies correctly."""
     folder = options.sets / f"mnist_{count}"
     keys = [f"data.source={options.mnist}", f"model.particles={count}", f"train.max_steps={steps}"]
@@ -102,7 +97,7 @@ def _peers(plain: nn.Module, attack: str) -> dict[str, Attacker]:
 @torch.no_grad()
 def against_libraries(options: Options) -> Iterator[Line]:
     """Ours takes the least budget with which it breaks as many images as the fastest peer."""
-    model, images, labels = _saved_set(options, 1, 500, IMAGES)
+    model, images, labels = saved_set(options, 1, 500, IMAGES)
     plain = Plain(options).eval()
     with full_fp32(DEVICE):
         torch.testing.assert_close(model(images), plain(images), atol=1e-3, rtol=1e-3)
@@ -139,36 +134,3 @@ def _to_equal_success(attack: str, model: Disco, plain: nn.Module, images: Tenso
         f"{slower} {1e3 * first[slower][0]:.3g} ms"
     )
     return compared(attack, own, fastest, theirs, remark=remark)
-
-
-class _Timed(Disco):
-    seconds = 0.0
-
-    def _timed(self, work: Callable[[], Tensor]) -> Tensor:
-        start, result = now(), work()
-        self.seconds += now() - start
-        return result
-
-    def answers(self, images: Tensor, repeats: int, known: Tensor | None = None) -> Tensor:
-        return self._timed(partial(super().answers, images, repeats))
-
-    def accuracy(self, images: Tensor, labels: Tensor, draws: int, known: Tensor | None = None) -> Tensor:
-        return self._timed(partial(super().accuracy, images, labels, draws))
-
-
-@torch.no_grad()
-def own_overhead(options: Options) -> Iterator[Line]:
-    """Against bf16, the cheapest model that an attack can meet. Scoring counts for neither side."""
-    model, images, labels = _saved_set(options, 40, 40, BATCH)
-    for attack, kind in ATTACKS.built_in.items():
-        if kind.surrogate:
-            continue
-        queries, radius = 300 if kind.sees == "labels" else 64, {"linf": 0.02, "l2": 0.5, "l0": 4}[kind.norm]
-        settings = validate(AttackSettings, {"attack": attack, "epsilon": radius, "queries": queries})
-        for _ in range(2 if DEVICE.type == "cuda" else 1):  # a GPU's first run loads kernels and records graphs
-            victim, judge = _Timed(model.particles, model.router, "bf16"), _Timed(model.particles, model.router)
-            start = now()
-            attack_batch(Setup(victim, judge, settings), images, Goal(labels), seed=0)
-            own = now() - start - victim.seconds - judge.seconds
-        line = compared(attack, own, "the model", victim.seconds, len(images))
-        yield line._replace(ratio=f"{own / victim.seconds:.1%}", remark=f"{queries} queries")

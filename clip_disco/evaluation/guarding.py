@@ -5,7 +5,7 @@ images would count against one another, which an opponent who takes his time nee
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,25 +51,46 @@ class GuardedRun(Gate, ABC):
 
     def _ask_once(self, indices: Tensor, queries: Tensor) -> Tensor:
         answers, replayed = self.answer(indices.tolist(), queries)
-        rows = []
-        for index, query, answer, is_again in zip(indices.split(1), queries, answers, replayed, strict=True):
-            self.refused[index] = answer is None
-            if answer is None:
-                rows.append(self._stand_ins[index])
-                continue
-            rows.append(logits := answer[None].to(self._stand_ins))
-            self.answered[index] += not is_again
-            if not self._oracle.goal.of(index).is_met(logits):
-                self._stand_ins[index] = logits
-            elif self.replays:
-                self._note_wrong(index, query[None])
-        return torch.cat(rows) if rows else self._stand_ins[:0]
+        # A run in which no image comes twice is handled at once: row by row, the CPU would keep waiting for a GPU.
+        runs = _without_repeats(indices.tolist())
+        found = [self._record(indices[run], queries[run], answers[run], replayed[run]) for run in runs]
+        return torch.cat(found) if found else self._stand_ins[:0]
 
-    def _note_wrong(self, index: Tensor, query: Tensor) -> None:
+    def _record(
+        self, indices: Tensor, queries: Tensor, answers: Sequence[Tensor | None], replayed: Sequence[bool]
+    ) -> Tensor:
+        logits = self._stand_ins[indices]
+        self.refused[indices] = self.refused.new_tensor([answer is None for answer in answers])
+        if given := [row for row, answer in enumerate(answers) if answer is not None]:
+            rows = indices.new_tensor(given)
+            indices, shown = indices[rows], torch.stack([each for each in answers if each is not None]).to(logits)
+            logits[rows] = shown
+            self.answered[indices] += self.answered.new_tensor([not replayed[row] for row in given])
+            is_wrong = self._oracle.goal.of(indices).is_met(shown)
+            self._stand_ins[indices] = torch.where(is_wrong[:, None], self._stand_ins[indices], shown)
+            if self.replays and len(wrong := is_wrong.nonzero().flatten()):
+                self._note_wrong(indices[wrong], queries[rows[wrong]])
+        return logits
+
+    def _note_wrong(self, indices: Tensor, queries: Tensor) -> None:
         for place, ball in enumerate(self._balls):
-            if self.lost_after[place, index].isinf() and ball.of(index).holds(self._clean[index], query):
-                self.lost_after[place, index], self.replayable[place, index] = self._oracle.spent[index].float(), query
+            is_first = self.lost_after[place, indices].isinf() & ball.of(indices).holds(self._clean[indices], queries)
+            lost = indices[is_first]
+            self.lost_after[place, lost] = self._oracle.spent[lost].float()
+            self.replayable[place, lost] = queries[is_first]
         self.is_lost = self.lost_after.isfinite().all(0)
+
+
+def _without_repeats(values: list[int]) -> Iterator[slice]:
+    """Consecutive slices, each as long as it can be without holding a value twice."""
+    start, seen = 0, set[int]()
+    for place, value in enumerate(values):
+        if value in seen:
+            yield slice(start, place)
+            start, seen = place, set()
+        seen.add(value)
+    if values:
+        yield slice(start, None)
 
 
 class _CrowdedMemory(Memory):

@@ -59,7 +59,7 @@ class Guard:
         return self.in_scopes(images, [_scope(key) if self.settings.scope == "key" else 0 for key in keys])
 
     def in_scopes(self, images: Tensor, scopes: Sequence[int]) -> Answers:
-        hashes = [pixel_hash(image, scope) for image, scope in zip(images, scopes, strict=True)]
+        hashes = [pixel_hash(image, scope) for image, scope in zip(images.cpu(), scopes, strict=True)]
         with self._lock:
             self._replays.add({})
             known = {key: logits for key in hashes if (logits := self._replays.get(key)) is not None}
