@@ -12,6 +12,10 @@ from typing import Any, Literal, cast
 import joblib
 import torch
 
+# Imported after the process group exists, it would keep the group as a default argument. Gloo's threads would then
+# outlive `destroy_process_group`, and sometimes abort the process as it exits.
+import torch.distributed.nn
+
 from clip_disco.config.recipe import Precision
 
 # From glibc's malloc.h.
