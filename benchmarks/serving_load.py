@@ -52,6 +52,7 @@ async def over_http(address: str, uploads: Iterator[bytes], huge: list[bytes], s
                     waits.append(time.perf_counter() - sent)
 
     await asyncio.gather(*(one_client(bool(huge) and number < HUGE_CLIENTS) for number in range(CLIENTS)))
+    seconds = time.perf_counter() - start  # the last requests end after the time is up
     median, slow, slowest = np.quantile(waits, [0.5, 0.99, 1])
     print(
         f"{'With' if huge else 'Without'} huge uploads: statuses {dict(statuses)}; {len(waits) / seconds:.1f} small "
