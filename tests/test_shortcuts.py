@@ -18,6 +18,11 @@ SUITE += ("transfer.samples=1", "surrogate.epochs=1", "disguise_optimised.steps=
 MARGINS = torch.arange(20.0, 0, -1)
 
 
+@pytest.fixture
+def pilots(monkeypatch):
+    monkeypatch.setattr("clip_disco.evaluation.shortcuts.pilots_pay", lambda images: True)
+
+
 def attacked(margins, gains, scores=None):
     """The images that an attack meets, in order, if it would lower these margins by these gains."""
     standing = Standing(torch.ones_like(margins)[None] if scores is None else scores[None], margins[None])
@@ -60,7 +65,7 @@ def queries(results):
     return sum(sum(row["image_queries"]) for row in results["rows"])
 
 
-def test_shortcuts_save_queries_and_raise_no_worst_case(tmp_path, hardened_set, capsys, monkeypatch):
+def test_shortcuts_save_queries_and_raise_no_worst_case(tmp_path, hardened_set, capsys, monkeypatch, pilots):
     monkeypatch.setattr("clip_disco.reports.charts.Charts.lines", lambda *_: b"")  # they take longer than the attacks
     keys = (*SUITE, "epsilons=[0.02,0.6]", "queries=12", "defences=[single,disco,guarded]")
     full = attack(hardened_set, tmp_path, *keys, "shortcuts=false")
@@ -84,13 +89,18 @@ def test_shortcuts_save_queries_and_raise_no_worst_case(tmp_path, hardened_set, 
     assert main(["report", str(tmp_path)]) == 0
 
 
-def test_a_defence_whose_scores_may_mislead_gets_no_pilot(tmp_path, cnn_set):
+def test_a_defence_whose_scores_may_mislead_gets_no_pilot(tmp_path, cnn_set, pilots):
     rows = attack(cnn_set, tmp_path, *SUITE, "epsilons=0.001", "defences=[single,aaa]")["rows"]
     counts = {name: {row["images"] for row in rows if row["defence"] == name} for name in ("single", "aaa")}
     assert counts["aaa"] == {8} and min(counts["single"]) == PILOT_IMAGES
 
 
-def test_an_interrupted_suite_reports_the_sets_own_figures_and_resumes(tmp_path, cnn_set, monkeypatch, capsys):
+def test_small_images_get_no_pilot(tmp_path, cnn_set):
+    rows = attack(cnn_set, tmp_path, *SUITE, "epsilons=0.001", "defences=single")["rows"]
+    assert {row["images"] for row in rows} == {8}
+
+
+def test_an_interrupted_suite_reports_the_sets_own_figures_and_resumes(tmp_path, cnn_set, monkeypatch, capsys, pilots):
     keys = (*SUITE, "epsilons=0.1", "defences=[single,disco]")
     whole, run, calls = attack(cnn_set, tmp_path / "whole", *keys), jobs.attack_batch, []
 
@@ -111,8 +121,8 @@ def test_an_interrupted_suite_reports_the_sets_own_figures_and_resumes(tmp_path,
     assert not (tmp_path / "cut/results.1.json").exists()
 
 
-def test_two_processes_share_the_pilots(tmp_path, cnn_set):
-    launch_two("attack_eval.py", cnn_set, f"output_dir={tmp_path}", "queries=20", "defences=disco", *SUITE)
+def test_two_processes_share_the_pilots(tmp_path, hardened_set):
+    launch_two("attack_eval.py", hardened_set, f"output_dir={tmp_path}", "queries=20", "defences=disco", *SUITE)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["complete"] and {row["images"] for row in results["rows"]} >= {PILOT_IMAGES, 8}
 

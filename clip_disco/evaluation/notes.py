@@ -46,7 +46,7 @@ def run_notes(plan: Plan, chosen: Selection, wanted: int, jobs: Sequence[Job]) -
     )
     if plan.takes_shortcuts:
         notes.append(
-            "Later attacks spared the images that were lost already, and those that their pilot showed to be out of "
+            "Later attacks spared the images that were lost already, and any that a pilot showed to be out of "
             "reach. shortcuts=false runs every attack on every image."
         )
     if plan.attacks or plan.strategies:

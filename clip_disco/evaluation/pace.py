@@ -32,7 +32,7 @@ class Pace:
         usual = most = 0.0
         for job in (job for job in jobs if not job.skip_reason):
             each = self.seconds_per_image(job) * plan.trials / self._processes
-            is_cut = plan.takes_shortcuts and has_pilot(job) and not leads(job, jobs)
+            is_cut = plan.takes_shortcuts and has_pilot(job, self.examples) and not leads(job, jobs)
             usual += each * (min(images, PILOT_IMAGES + USUAL_SHARE * images) if is_cut else images)
             most += each * images
         return usual, most

@@ -96,7 +96,8 @@ class Runner:
         if not (earlier := self._earlier(job)):
             return iter([self._everyone])
         by_file = {row.files[0]: place for place in earlier for row in self._rows[place]}
-        margins = (lambda row: self._margins(by_file[row.files[0]], row.files[0])) if has_pilot(job) else None
+        is_piloted = has_pilot(job, self._images)
+        margins = (lambda row: self._margins(by_file[row.files[0]], row.files[0])) if is_piloted else None
 
         def left(group: Tensor) -> Left:
             found = [self._cache.unjoined(name, job.untouched(self._images))[0] for name in names]

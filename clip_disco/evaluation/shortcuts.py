@@ -17,6 +17,7 @@ from clip_disco.seeds import derive_seed, seeded
 PILOT_IMAGES, GROWTH = 4, 0.5
 CONFIDENCE = 0.995  # that an attack gains less on the next image than its reach
 MARGIN_DRAWS = 8
+SMALLEST_IMAGE = 2**11  # values, from which a step costs a CPU less for fewer images
 
 # For each radius, the [images] scores and lowest margins that an attack leaves.
 Left = tuple[Tensor, Tensor]
@@ -39,11 +40,17 @@ def leads(job: Job, jobs: Sequence[Job]) -> bool:
     return not radii.issuperset(job.settings.epsilon)
 
 
-def has_pilot(job: Job) -> bool:
+def pilots_pay(images: Tensor) -> bool:
+    """Each group takes all of an attack's steps again, which is a loss where a few images cost as much as a batch."""
+    return images.device.type == "cpu" and images[0].numel() >= SMALLEST_IMAGE
+
+
+def has_pilot(job: Job, images: Tensor) -> bool:
     """Only where margins show how near an attack came. Labels do not, and behind a guard one lucky answer decides."""
     attack, defence = job.settings.attack, job.defence
     is_lucky = isinstance(defence, Guarded) and job.settings.budget
-    return defence.gives_scores and not (defence.scores_may_mislead or attack.sees == "labels" or is_lucky)
+    is_blind = defence.scores_may_mislead or attack.sees == "labels" or is_lucky
+    return pilots_pay(images) and defence.gives_scores and not is_blind
 
 
 def lowest_margins(job: Job, images: Tensor, goal: Goal) -> Tensor:
