@@ -38,8 +38,8 @@ class _Timed(Disco):
     seconds = 0.0
 
     def _timed(self, work: Callable[[], Tensor]) -> Tensor:
-        start, result = now(), work()
-        self.seconds += now() - start
+        before, start, result = self.seconds, now(), work()
+        self.seconds = before + now() - start  # scoring calls `answers`, whose time must not count twice
         return result
 
     def answers(self, images: Tensor, repeats: int, known: Tensor | None = None) -> Tensor:
