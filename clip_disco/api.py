@@ -54,7 +54,7 @@ def benchmark(
     validation: tuple[Any, Any] | None = None,
     device: str | torch.device | None = None,
     **keys: Any,
-) -> "BenchmarkResults | None":
+) -> "BenchmarkResults | None":  # noqa: UP037 - unquoted, `inspect.signature` would fail on it
     """Run `attacks` against `defences` on the same images. `keys` are a plan's. See docs/python-api.md.
 
     Under a launcher, only the main process gets the results.

@@ -7,13 +7,11 @@ import sys
 from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from clip_disco.errors import DiscoError
 
 IMPORT_PATH = re.compile(r"[\w.]+:\w+")
-
-Kind = TypeVar("Kind")
 
 
 def default_name(kind: type) -> str:
@@ -34,7 +32,7 @@ def import_object(path: str) -> Any:
         raise DiscoError(f"Cannot find {path}: {error}") from None
 
 
-class Registry(Generic[Kind]):
+class Registry[Kind]:
     """`package` holds the built-in subclasses of `base`, and is also the name of the entry points' group."""
 
     def __init__(self, base: type[Kind], package: str) -> None:

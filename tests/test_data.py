@@ -1,5 +1,8 @@
 import io
+import os
 import shutil
+import subprocess
+import sys
 import unicodedata
 
 import datasets
@@ -160,6 +163,20 @@ def test_images_are_decoded_only_as_they_are_used(tmp_path, monkeypatch, workers
     stream = data.at([np.array([0]), np.array([1])])
     assert next(stream)[0].shape == (1, 3, 8, 8) and not caplog.text
     assert not list(stream) and list(data.unreadable) == [1] and "b.png" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot fork safely")
+def test_a_script_without_a_main_guard_runs_once_with_decoding_workers(tmp_path):
+    put_images(tmp_path / "images", "x/a.png", "y/b.png")
+    (tmp_path / "script.py").write_text(
+        "import torch\n"
+        "from test_data import SMALL, Batches, source\n"
+        "data = Batches(source('images').splits['train'], SMALL, torch.device('cpu'), workers=1)\n"
+        "print([labels.tolist() for _, labels in data])\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout == "[[0, 1]]\n", done.stderr
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -106,8 +106,9 @@ def test_the_standard_suite_adapts_transfers_and_headlines_the_worst_case(tmp_pa
     assert {"transfer-copy", "white-box"} <= {name for name, _, _ in runs(results, "disco")}
     own = [row for row in results["rows"] if row["defence"] == "disco" and row["attack"] != "white-box"]
     querying = [row["image_scores"] for row in own if "transfer" not in row["attack"] + row["strategy"]]
-    assert without["image_scores"] == list(map(min, *querying)) and without["opponent"] == "without a surrogate"
-    assert with_one["image_scores"] == list(map(min, *(row["image_scores"] for row in own)))
+    assert without["image_scores"] == list(map(min, *querying, strict=True))
+    assert without["opponent"] == "without a surrogate"
+    assert with_one["image_scores"] == list(map(min, *(row["image_scores"] for row in own), strict=True))
     printed = capsys.readouterr()
     assert "With a surrogate" in printed.out and "upper bound" not in printed.out
     assert printed.err.index("8 images takes about") < printed.err.index("rf: noise of")

@@ -27,7 +27,7 @@ class Basis:
         tiles = F.interpolate(values, self.size, mode="nearest-exact")
         return tiles if self.carrier is None else tiles * self.carrier[indices]
 
-    def finer(self) -> "Basis":
+    def finer(self) -> Basis:
         channels, *cells = self.grid
         return replace(self, grid=(channels, *(min(2 * n, side) for n, side in zip(cells, self.size, strict=True))))  # type: ignore[arg-type]
 

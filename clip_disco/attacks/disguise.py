@@ -36,7 +36,7 @@ class Disguise(Attack):
     def run(self, oracle: Any, rng: Rng) -> None:
         _Search(self, oracle, rng).run(oracle.budget)
 
-    def offsets(self, search: "_Search", indices: Tensor) -> Tensor | None:
+    def offsets(self, search: _Search, indices: Tensor) -> Tensor | None:
         """What to add to the images under their new disguises."""
         return None
 
@@ -84,7 +84,7 @@ class DisguiseOptimised(Disguise):
         return self.steps * queries // ENOUGH_ANSWERS
 
     @torch.enable_grad()
-    def offsets(self, search: "_Search", indices: Tensor) -> Tensor | None:
+    def offsets(self, search: _Search, indices: Tensor) -> Tensor | None:
         gate, images = search.oracle.gate, search.hidden(indices, search.oracle.clean[indices])
         if search.descriptors is None:
             if (clean := gate.describe(search.oracle.clean)) is None:

@@ -17,7 +17,7 @@ class Goal:
     is_targeted: bool = False
     starts: Tensor | None = None  # [B, n, C, H, W] images of each target, where a label attack can begin
 
-    def of(self, indices: Tensor) -> "Goal":
+    def of(self, indices: Tensor) -> Goal:
         return Goal(self.classes[indices], self.is_targeted, None if self.starts is None else self.starts[indices])
 
     def is_met(self, answers: Tensor) -> Tensor:

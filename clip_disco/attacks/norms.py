@@ -40,7 +40,7 @@ class Ball:
     norm: Norm
     radius: Any  # a number or, under l-infinity or l2, a [B, 1, 1, 1] tensor with one for each image
 
-    def of(self, indices: Tensor) -> "Ball":
+    def of(self, indices: Tensor) -> Ball:
         """The ball of some of the images."""
         return Ball(self.norm, self.radius[indices]) if isinstance(self.radius, Tensor) else self
 

@@ -32,7 +32,7 @@ def _parse_fraction(value: Any) -> Any:
         return value
     try:
         return float(Fraction(value.replace(" ", "")))
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise ValueError("should be a number or a fraction such as 8/255") from None
 
 
@@ -82,9 +82,6 @@ def _whole_number(key: str, value: Any) -> Any:
     return value
 
 
-SettingsT = TypeVar("SettingsT", bound=Settings)
-
-
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for each field's type to convert: `1e-4` may be a rate or a folder's name."""
 
@@ -102,7 +99,7 @@ class _TextLoader(yaml.SafeLoader):
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["n", "N", "~"])
 
 
-def read_settings(
+def read_settings[SettingsT: Settings](
     kind: type[SettingsT], path: str | Path | None, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None
 ) -> SettingsT:
     """`keys` come from Python, with dotted names or as nested dictionaries."""
@@ -117,14 +114,14 @@ def read_values(path: str | Path | None, overrides: Sequence[str] = (), keys: Ma
     return values
 
 
-def overridden(settings: SettingsT, keys: Mapping[str, Any]) -> SettingsT:
+def overridden[SettingsT: Settings](settings: SettingsT, keys: Mapping[str, Any]) -> SettingsT:
     """`keys` have dotted names, or are nested dictionaries."""
     values = settings.model_dump()
     _update(values, keys)
     return validate(type(settings), values)
 
 
-def validate(kind: type[SettingsT], values: Any) -> SettingsT:
+def validate[SettingsT: Settings](kind: type[SettingsT], values: Any) -> SettingsT:
     """Check `values` against `kind`, naming every key that is unknown or has a bad value."""
     try:
         return kind.model_validate(values)

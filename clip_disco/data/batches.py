@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 UNREADABLE_IN_A_ROW = 20  # so many are no accident
 KEEP_BYTES = 256 * 2**20  # holds CIFAR-10 and STL-10
 PASS_VALUES = 2**23  # pixel values in one batch of a plain pass over the images
+# Python's default way to start a worker runs the user's script again, and imports torch for every pass.
+START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 class _Decoded(NamedTuple):
@@ -81,7 +84,7 @@ class Batches:
         self.fills = fills
         self.images, self.preprocess, self.device = images, preprocess, device
         # On a CPU the model already fills every core.
-        default_workers = 0 if device.type == "cpu" else min(8, os.cpu_count() or 1)
+        default_workers = 0 if device.type == "cpu" else min(8, os.process_cpu_count() or 1)
         self.workers = default_workers if workers is None else workers
         self.kept: tuple[Tensor, Tensor] | None = None
         if keep and 0 < len(images) * math.prod(preprocess.shape) <= KEEP_BYTES:
@@ -123,6 +126,7 @@ class Batches:
             sampler=batches,
             batch_size=None,
             num_workers=self.workers,
+            multiprocessing_context=START_METHOD if self.workers else None,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the host program's stream
         )

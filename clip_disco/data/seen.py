@@ -27,7 +27,7 @@ class SeenImages(Settings):
     pinned: bool = False  # whether roles come from here, as the dividing rule gives others
 
     @classmethod
-    def of(cls, roles: dict[str, "LabelledImages"], earlier: Self | None = None, pinned: bool = False) -> Self:
+    def of(cls, roles: dict[str, LabelledImages], earlier: Self | None = None, pinned: bool = False) -> Self:
         """No held-out image may be a training image, here or in `earlier`."""
         bits = earlier._filter() if earlier else np.zeros(BITS, bool)
         for role, images in roles.items():
@@ -36,7 +36,7 @@ class SeenImages(Settings):
         cleared = held_out[bits[_places(held_out, "train")].all(0)][:MOST_CLEARED]
         return cls(bits=_packed(np.packbits(bits)), cleared=_packed(cleared.astype("<u8")), pinned=pinned)
 
-    def has(self, images: "LabelledImages", role: str) -> np.ndarray:
+    def has(self, images: LabelledImages, role: str) -> np.ndarray:
         found = self._filter()[_places(images.keys(), role)].all(0)
         return found & ~np.isin(images.keys(), _unpacked(self.cleared, "<u8")) if role == "train" else found
 

@@ -23,7 +23,7 @@ class Materials(Protocol):
     """What a benchmark offers to `Defence.build`."""
 
     @property
-    def undefended(self) -> "Defence": ...
+    def undefended(self) -> Defence: ...
 
     @property
     def disco(self) -> Any: ...
@@ -31,7 +31,7 @@ class Materials(Protocol):
     @property
     def votes(self) -> int: ...
 
-    def calibrated(self, source: "NoiseSource") -> "Defence":
+    def calibrated(self, source: NoiseSource) -> Defence:
         """At the strength that the plan gives, or else at the highest that costs the allowed accuracy."""
 
     def fitted(self, name: str, fit: Callable[[Iterable[tuple[Tensor, Tensor]]], float], default: float) -> float:
@@ -54,7 +54,7 @@ class Defence(nn.Module, ABC):
     has_bf16 = False
     routing = ""  # in words, where particles answer
     noise: float | None = None  # the level of added noise
-    inner: "Defence"
+    inner: Defence
 
     def __init__(self, inner: Model | None = None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Defence(nn.Module, ABC):
         return vars(cls).get("name") or default_name(cls)
 
     @classmethod
-    def build(cls, materials: Materials) -> "Defence":
+    def build(cls, materials: Materials) -> Defence:
         """The defence that a plan means by this class's name."""
         return cls(materials.undefended)
 
@@ -106,11 +106,11 @@ class Defence(nn.Module, ABC):
         return self.replaced(inner=self.inner.variant(seed, precision)) if hasattr(self, "inner") else self
 
     @property
-    def network(self) -> "Defence":
+    def network(self) -> Defence:
         """The innermost model."""
         return self.inner.network if hasattr(self, "inner") else self
 
-    def around(self, network: "Defence", examples: Tensor) -> "Defence":
+    def around(self, network: Defence, examples: Tensor) -> Defence:
         """An attacker's differentiable imitation: this defence, around the `network` that he has."""
         return self.replaced(inner=self.inner.around(network, examples)) if hasattr(self, "inner") else network
 

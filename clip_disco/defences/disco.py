@@ -54,7 +54,7 @@ class Disco(NoiseSource):
         self.routing, self.training = ", ".join(filter(None, parts)), False
 
     @classmethod
-    def of(cls, particles: Particles, settings: RouterSettings) -> "Disco":
+    def of(cls, particles: Particles, settings: RouterSettings) -> Disco:
         """As a recipe's settled `router` describes it."""
         strength = 1.0 if settings.strength is None else settings.strength
         return cls(particles, router_for(settings, particles.count), "fp32", Views.of(settings.views), strength)
@@ -131,14 +131,14 @@ class Disco(NoiseSource):
     def identity(self, examples: Tensor) -> str:
         return digest(self.particles.fingerprint(), self.routing, self.router.spread, self.views)
 
-    def first_particle(self) -> "Disco":
+    def first_particle(self) -> Disco:
         """One plain model: particle 0, or a hardened set's shared adapter."""
         return Disco(self.particles.scaled(0.0), SubsetRouter(particles=1, size=1))
 
-    def ensemble(self) -> "Disco":
+    def ensemble(self) -> Disco:
         return Disco(self.particles, SubsetRouter(self.particles.count, size=self.particles.count))
 
-    def undefended(self) -> "Disco":
+    def undefended(self) -> Disco:
         """The unhardened ensemble, against which the cost in accuracy is measured."""
         return self.first_particle() if self.particles.has_shared else self.ensemble()
 

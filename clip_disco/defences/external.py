@@ -96,7 +96,7 @@ class ExternalModel(Defence):
         varies = (not torch.equal(first.nan_to_num(), again.nan_to_num()) for again in repeats)
         self.is_random = any(varies) if declared is None else declared
 
-    def train(self, mode: bool = True) -> "ExternalModel":
+    def train(self, mode: bool = True) -> ExternalModel:
         return self  # the model's mode is its owner's business
 
     def forward(self, images: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class ExternalModel(Defence):
             self.takes_numpy = True
             try:
                 return self._call(examples[: self.batch_size])
-            except (TypeError, AttributeError):
+            except TypeError, AttributeError:
                 raise error from None
 
     def _outputs(self, images: Tensor) -> Tensor:

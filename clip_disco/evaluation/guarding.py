@@ -125,7 +125,7 @@ class _Memories:
 
 
 class _OurRun(GuardedRun):
-    def __init__(self, rules: "GuardRules", model: Defence, oracle: Oracle, reveal: Any) -> None:
+    def __init__(self, rules: GuardRules, model: Defence, oracle: Oracle, reveal: Any) -> None:
         super().__init__(model, oracle, rules.photos, reveal)
         self.capacity, self._likeness = rules.limits.capacity, rules.likeness
         self._memories = _Memories([_CrowdedMemory(rules.likeness, rules.limits, oracle.budget) for _ in oracle.clean])
@@ -170,7 +170,7 @@ class GuardRules:
 class _BlacklightRun(GuardedRun):
     replays = False  # it refuses the same pixels too
 
-    def __init__(self, rules: "BlacklightRules", model: Defence, oracle: Oracle, reveal: Any) -> None:
+    def __init__(self, rules: BlacklightRules, model: Defence, oracle: Oracle, reveal: Any) -> None:
         super().__init__(model, oracle, rules.photos, reveal)
         self._memories = [rules.memory.branch() for _ in oracle.clean]
 

@@ -159,7 +159,7 @@ def attack_batch(
         if guard:
             replayable = guard.replayable[ball], length(attack.norm, guard.replayable[ball] - clean)
             outcome = _with_replays(outcome, guard.lost_after[ball], *replayable, setup.marks)
-        outcomes += map(Outcome, *(values.chunk(settings.runs) for values in outcome.tensors().values()))
+        outcomes += map(Outcome, *(values.chunk(settings.runs) for values in outcome.tensors().values()), strict=True)
     return outcomes
 
 

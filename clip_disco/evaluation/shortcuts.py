@@ -71,7 +71,7 @@ class Standing:
     margins: Tensor | None  # without them, only lost images are spared
 
     @classmethod
-    def of(cls, radii: Sequence[float], rows: Sequence[Row], margins: Callable[[Row], Tensor] | None) -> "Standing":
+    def of(cls, radii: Sequence[float], rows: Sequence[Row], margins: Callable[[Row], Tensor] | None) -> Standing:
         def lowest(values: Callable[[Row], Tensor]) -> Tensor:
             within = ([values(row) for row in rows if row.epsilon <= radius] for radius in radii)
             return torch.stack([torch.stack(found).nan_to_num(torch.inf).amin(0) for found in within])

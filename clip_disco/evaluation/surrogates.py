@@ -64,5 +64,5 @@ def _has_gradient(defence: Defence, examples: Tensor) -> bool:
         scores = defence.variant(0).answers(images, 1)[0]
         losses = Goal(scores.argmax(-1)).log_odds(scores)
         return bool(torch.autograd.grad(losses.sum(), images)[0].nan_to_num().any())
-    except (RuntimeError, TypeError, IndexError):  # it left torch, or gave labels
+    except RuntimeError, TypeError, IndexError:  # it left torch, or gave labels
         return False

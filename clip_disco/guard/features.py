@@ -31,7 +31,7 @@ class Features:
     stages: int  # of the model's pass; 0 stands for thumbnails
 
     @classmethod
-    def of(cls, model: Defence, examples: Tensor) -> "Features":
+    def of(cls, model: Defence, examples: Tensor) -> Features:
         seen: list[Tensor] = []
 
         def count(features: Tensor) -> Tensor:

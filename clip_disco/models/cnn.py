@@ -45,7 +45,7 @@ class CnnParticles(Particles):
             logits = graphs("groups", lambda groups: self._run(centred_pixels(groups).unbind()), groups)
         else:
             places[order] = np.arange(len(order))
-            logits = self._run(centred_pixels(images[order % len(images)]).split(sizes.tolist()))
+            logits = self._run(centred_pixels(images[torch.from_numpy(order % len(images))]).split(sizes.tolist()))
         return logits[torch.from_numpy(places).to(images.device, non_blocking=True)].unflatten(0, members.shape)
 
     def leading_logits(self, images: Tensor, count: int, hooks: Hooks) -> Tensor:

@@ -25,7 +25,7 @@ class BackboneIdentity(Settings):
     tower_parameters: int
     checkpoint_parameters: int
 
-    def check_same(self, found: "BackboneIdentity") -> None:
+    def check_same(self, found: BackboneIdentity) -> None:
         if found.activation != self.activation:
             raise DiscoError(
                 f"The set was trained with the activation {self.activation}, but this backbone has {found.activation}"

@@ -19,7 +19,7 @@ class LoraPair:
     rank: int
     ungated: int = 0  # leading rows, which act on every route
 
-    def after(self, shared: "LoraPair") -> "LoraPair":
+    def after(self, shared: LoraPair) -> LoraPair:
         down, up = torch.cat([shared.down, self.down]), torch.cat([shared.up, self.up])
         return LoraPair(down, up, self.rank, len(shared.down))
 
@@ -53,7 +53,7 @@ class StackedLora(nn.Module):
         down, up = self.lora_A.flatten(0, 1), self.lora_B.mT.flatten(0, 1) * (self.scale * gain)
         return LoraPair(down.to(dtype), up.to(dtype), self.lora_A.shape[1])
 
-    def absorb(self, shared: "StackedLora", strength: float) -> None:
+    def absorb(self, shared: StackedLora, strength: float) -> None:
         """Become `shared` plus `strength` times itself, at the sum of their ranks."""
         count = len(self.lora_A)
         self.lora_A.data = torch.cat([shared.lora_A.expand(count, -1, -1), self.lora_A], 1)

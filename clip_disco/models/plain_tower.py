@@ -116,6 +116,6 @@ def open_plain(model: AdapterModel, layout: PlainLayout, identity: BackboneIdent
             names = [name for name in file.keys() if name.startswith(PREFIX)]  # noqa: SIM118
             state = {name.removeprefix(PREFIX): file.get_tensor(name).to(torch.float32, copy=True) for name in names}
         tower = _build(state, layout, identity.activation)
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+    except OSError, SafetensorError, KeyError, TypeError, ValueError:
         return None
     return tower if fingerprint(tower.visual) == identity.weights else None

@@ -43,7 +43,7 @@ def cost_table(measurements: Sequence[Measurement]) -> tuple[Table, list[dict[st
                 {"set": folder.name, "defence": name, **stored, "answer_milliseconds": _milliseconds(defence, image)}
                 for name, defence in defences.items()
             ]
-    rows = [list(map(format, record.values(), ("", "", ",.0f", ",", ".2f", ".2f"))) for record in records]
+    rows = [list(map(format, record.values(), ("", "", ",.0f", ",", ".2f", ".2f"), strict=True)) for record in records]
     header = ["Set", "Defence", "Training (s)", "Trained weights", "On disk (MB)", "One answer (ms)"]
     return Table(f"Costs, with answers in fp32 on {device}", header, rows), records
 

@@ -3,13 +3,9 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
-
-Question = TypeVar("Question")
-Answer = TypeVar("Answer")
 
 
-class Batcher(Generic[Question, Answer]):
+class Batcher[Question, Answer]:
     """Each pass takes whatever arrived during the one before, so a lone request never waits for company."""
 
     def __init__(self, classify: Callable[[Sequence[Question]], Sequence[Answer]], batch_size: int) -> None:

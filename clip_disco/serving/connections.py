@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import HTTPException, Request
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 CLIENT_LEFT = 499  # as nginx logs it
-
-Result = TypeVar("Result")
 
 
 class Impatient(H11Protocol):
@@ -34,7 +32,7 @@ class Impatient(H11Protocol):
             self._look_later()
 
 
-async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+async def while_connected[Result](request: Request, work: Coroutine[Any, Any, Result]) -> Result:
     """For a request whose body has been read, so that the next thing to hear of it is its end."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from typing import NotRequired
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from clip_disco.answers import in_groups, reveal
 from clip_disco.config.use import Answering

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import torch
 import uvicorn
@@ -18,7 +18,6 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from redis import RedisError
 from torch import Tensor
-from typing_extensions import TypedDict
 
 from clip_disco.config.use import Serving
 from clip_disco.data.images import TooManyPixels

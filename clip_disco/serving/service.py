@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import limits
 import platformdirs
@@ -12,7 +12,6 @@ import torch
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 from torch import Tensor
-from typing_extensions import TypedDict
 
 from clip_disco.config.use import Serving
 from clip_disco.data.images import to_unit_range

@@ -70,7 +70,7 @@ def unfinished_settings(folder: Path) -> dict[str, Any]:
     try:
         with safe_open(folder / CHECKPOINT, "pt") as file:
             return dict(json.loads(file.metadata()["notes"])["run"])
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+    except OSError, SafetensorError, ValueError, KeyError, TypeError:
         return {}
 
 

@@ -28,7 +28,7 @@ class Patterns:
         side = min(height, width) * SMALLEST_TILE * (LARGEST_TILE / SMALLEST_TILE) ** size
         stretch = torch.where(oblong < OBLONG_SHARE, MOST_OBLONG ** (2 * aspect - 1), 1.0)
         sides = (torch.where(is_fine, 1 + (size > 0.5), side * part).round() for part in (stretch, 1 / stretch))
-        self._rows, self._columns = map(_same_tile, (height, width), sides, offsets)
+        self._rows, self._columns = map(_same_tile, (height, width), sides, offsets, strict=True)
         self._is_grey = per_image((grey < GREY_SHARE) & ~is_fine)
         self._ball = Ball(ball.norm, per_image(ball.radius * torch.where(is_fine, FINE_RADIUS[ball.norm], 1.0)))
         self._clean, self._sum = clean, RANDOM_START * rng.normal(clean.shape, clean.device)

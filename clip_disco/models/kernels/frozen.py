@@ -42,7 +42,7 @@ class FrozenLinear:
         return ONEDNN._linear_pointwise(inputs, self.weight, self.bias, activation, [], "")
 
     @cached_property
-    def transposed(self) -> "FrozenLinear":
+    def transposed(self) -> FrozenLinear:
         return FrozenLinear(self._source.T, None, self.dtype, self._gain)
 
 
@@ -79,5 +79,5 @@ def _packing_works(dtype: torch.dtype) -> bool:
         found = [ONEDNN._linear_pointwise(values, packed, values[0], name, [], "") for name in ("none", "swish")]
         plain = F.linear(values, values, values[0])
         return torch.allclose(torch.stack(found).float(), torch.stack([plain, F.silu(plain)]).float(), atol=0.1)
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False

@@ -1,12 +1,10 @@
 """Keep what is worked out from a module's weights, until they change or move."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import nn
-
-Value = TypeVar("Value")
 
 
 class _NotCopied(dict):
@@ -21,7 +19,7 @@ class Prepares(nn.Module):
         super().__init__()
         self._prepared = _NotCopied()
 
-    def once(self, key: Hashable, prepare: Callable[[], Value]) -> Value:
+    def once[Value](self, key: Hashable, prepare: Callable[[], Value]) -> Value:
         if key not in self._prepared:
             # A value first made under inference mode must serve later passes that differentiate.
             with torch.inference_mode(False), torch.no_grad():
