@@ -62,11 +62,14 @@ def test_the_manuals_attack_and_defence_meet_ours_from_python_and_the_command_li
     assert main(command[1:]) == 0
     saved = json.loads((own_files / "runs/demo/attack/results.json").read_text())["rows"]
     for rows in (saved, names["results"].data.model_dump()["rows"]):
-        assert [(row["defence"], row["attack"], row["mean_queries"]) for row in rows] == [
+        assert [(row["defence"], row["attack"], row["queries"]) for row in rows] == [
             (defence, name, 50)
             for defence in ("single", "disco", "random-shift")
             for name in ("evolution-linf", "random-tiles")
         ]
+        for row in rows:  # only an image that falls ends its attack early
+            images = zip(row["image_queries"], row["image_scores"], strict=True)
+            assert {spent for spent, score in images if score > 0} == {50}
         assert rows[-1]["attack_settings"] == {"cells": 8} and rows[-1]["scoring"] == "10 draws"
 
 

@@ -81,13 +81,13 @@ def test_an_attackers_surrogate_stands_behind_the_sets_views(hardened_set):
 
 @pytest.mark.parametrize("name", ["hardened_set", "gated_set", "cnn_set"])
 @pytest.mark.filterwarnings("ignore")
-def test_a_model_stays_random_when_compiled_and_refuses_to_be_traced(request, name):
+def test_a_model_stays_random_when_compiled_and_refuses_to_be_traced(request, name, tmp_path):
     model = clip_disco.load(request.getfixturevalue(name))
     images = torch.rand(16, *model.preprocess.shape)
     compiled = torch.compile(torch.nn.Sequential(model), backend="aot_eager")
     assert not torch.equal(compiled(images), compiled(images))
     with pytest.raises(DiscoError, match="cannot be traced"):
-        torch.jit.trace(model, images)
+        torch.onnx.export(model, (images,), tmp_path / "model.onnx", dynamo=False)
     with pytest.raises(Exception, match="cannot be traced"):
         torch.export.export(model, (images,))
 
