@@ -34,7 +34,7 @@ SERVE_EXTRA = (
     "structlog",
     "uvicorn",
 )
-IMPORTS_GC_THRESHOLD = 50_000  # at the usual 700, collecting garbage is a fifth of the time of importing torch
+IMPORTS_GC_THRESHOLD = 50_000  # at Python's own threshold, collecting garbage slows the import of torch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -66,7 +66,7 @@ def plot_regions(regions: Regions, classes: list[str], path: Path) -> None:
             axes.plot(0, 0, "k*")
             axes.set(title=title, xlabel=f"towards {names[regions.labels[1]]}")
         tiles[0].set_ylabel(f"towards {names[regions.labels[2]]}")
-        handles = [Patch(color=tuple(colours[label].tolist()), label=names[label]) for label in coloured]
+        handles = [Patch(color=colour, label=names[label]) for label, colour in zip(coloured, palette, strict=False)]
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
         figure.suptitle(f"Answers around an image of class {names[regions.labels[0]]} (star)")
         figure.savefig(path)
