@@ -1,6 +1,7 @@
 """Defended answers, against the undefended tower in the inference runtimes that a server might use instead."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,7 @@ def against_runtimes(options: Options) -> Iterator[Line]:
 def _runtimes(visual: nn.Module, normalised: Tensor, folder: Path) -> dict[str, Callable[[], Any]]:
     """Each gets a graph for this very batch size, which is its fastest."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports to Intel
     import onnxruntime
     import openvino
     from onnxruntime.quantization import quantize_dynamic
